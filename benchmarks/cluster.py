@@ -15,7 +15,7 @@ import av
 
 from benchmarks.common import parser_of, scratch, sized, table
 from benchmarks.latency import distant_bucket
-from benchmarks.simulation import corpora, extraction, indexing, quantizing  # noqa: F401  # they register stand-ins
+from benchmarks.simulation import corpora, extraction, indexing, quantizing, tables  # noqa: F401  # for stand-ins
 from benchmarks.simulation.calibration import Calibration, ray_costs, recording
 from benchmarks.simulation.corpora import Corpus
 from benchmarks.simulation.nodes import CALM, Conditions

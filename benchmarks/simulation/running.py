@@ -14,7 +14,7 @@ from benchmarks.simulation.nodes import Actor, Conditions, SimulatedCluster
 from flobject_scale.cluster import actors
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Access
-from flobject_scale.stages import filling
+from flobject_scale.stages import filling_task
 from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Folder
@@ -101,7 +101,8 @@ def _simulating(clock, cluster, simulated):
         with (
             clock.in_force(),
             mock.patch.object(actors, "Connection", return_value=cluster),
-            _made_up_on_the_driver(filling, "_choose", clock, simulated),
+            _made_up_on_the_driver(filling_task, "choose", clock, simulated),
+            _made_up_on_the_driver(filling_task, "time_a_frame", clock, simulated),
         ):
             yield
     finally:

@@ -20,7 +20,7 @@ from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store import column_tables, tables
 from flobject_scale.store.column_tables import ValueTypes
 from flobject_scale.store.entries import Shard, source_id_of
-from flobject_scale.store.folder import File
+from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import State
 
 _SECONDS_A_FRAME_ON_A_GPU = 0.02  # a guess, which only sizes tasks: the driver may have no GPU to time it on
@@ -86,14 +86,19 @@ class ColumnTable(FrameTable):
             list(self.rows_for(context, frames))
         return time.perf_counter() - started
 
-    def accept(self, file: File, frame_ids: Sequence[str]) -> None:
-        """Check on the driver that a worker's file has the same types as the others. Later tasks are told them."""
+    def accept(self, folder: Folder, file: File) -> None:
+        """Check on the driver that a worker's file has the same types as the others."""
         try:
             self._merge_types(column_tables.noted_types(file.notes))
         except BadValueError as error:
-            raise self._bad_value(f"in the frames from {frame_ids[0]}", error) from None
+            first_id = tables.read(folder, file, ["frame_id"])["frame_id"][0]
+            raise self._bad_value(f"in the frames from {first_id}", error) from None
 
-    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
+    def replaceable(self, state: State) -> list[File]:
+        """Return no file, since an earlier version goes all at once."""
+        return []
+
+    def supersede(self, work: Work, files: Sequence[File]) -> None:
         """Drop all of an earlier version along with the first new values, so that no reader can mix the two."""
         outdated = [file for file in self.files(work.state) if not self.is_current(file)]
         if outdated:

@@ -17,15 +17,13 @@ from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer, Described, stored_analyzer
 from flobject_scale.objects.embedding import cover, descriptors_for_embedding, masked_mean, rounded_embedding
 from flobject_scale.objects.groups import FRESH, Centres, update_groups
-from flobject_scale.objects.indexing import object_index, start_index
-from flobject_scale.search.index.building import drop_spans
+from flobject_scale.objects.indexing import drop_blocks_about, object_index, start_index
 from flobject_scale.settings import Settings
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import fill
 from flobject_scale.stages.frame_table import FrameTable
 from flobject_scale.stages.table import Context, Row
 from flobject_scale.stages.work import Work, timed
-from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, versioned
 from flobject_scale.store.index_files import OBJECT_INDEX
 from flobject_scale.store.object_tables import OBJECTS, PLACE
@@ -73,11 +71,10 @@ class Objects(FrameTable):
         """Mark a new file as one that `update_groups` has yet to see."""
         return {FRESH: len(pc.unique(rows["frame_id"]))}
 
-    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
-        """Drop the frames' old rows, and the part of the index of objects that was built from them."""
-        super().supersede(work, shard, frame_ids)
+    def supersede(self, work: Work, files: Sequence[File]) -> None:
+        """Drop the part of the index of objects that was built without the new rows."""
         if index := object_index(work.state):
-            drop_spans(work, [index.key], *shard.span)
+            drop_blocks_about(work, [index.key], files)
 
 
 @timed("discover")

@@ -1,6 +1,6 @@
 """The indexes of discovered objects and of tracks. Each has the form of a scene index, with a row for each thing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -13,8 +13,8 @@ from flobject_scale.encoders.text import Text
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.portraits import encode_portraits
 from flobject_scale.search.index.blocks import FRAME, TRACK, IndexBlock, frames_in, read_frame_columns
-from flobject_scale.search.index.building import drop_spans
 from flobject_scale.search.index.segments import IvfBuilder
+from flobject_scale.stages.coverage import FilesBySerial
 from flobject_scale.stages.table import Context
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
@@ -59,8 +59,15 @@ def indexed_files(state: State, recipe: Recipe) -> list[File]:
 def reopen_tracks(work: Work, files: list[File]) -> None:
     """Drop the parts of the indexes of tracks that these new files of tracks make outdated."""
     keys = [recipe.key for name in (TRACK_INDEX, PORTRAIT_INDEX) if (recipe := index_named(work.state, name))]
-    for file in files:
-        drop_spans(work, keys, *file.span or (0, work.serial))
+    drop_blocks_about(work, keys, files)
+
+
+def drop_blocks_about(work: Work, keys: Iterable[str], files: Iterable[File]) -> None:
+    """Drop the blocks and segments that share a shard with some files, from the indexes with those recipe keys."""
+    changed = FilesBySerial(files)
+    parts = (part for key in keys for part in work.state.of_kind(f"index/{key}"))
+    if stale := [part for part in parts if part.span and changed.overlapping(*part.span)]:
+        work.commit(drop=stale)
 
 
 @timed("index")

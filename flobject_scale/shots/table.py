@@ -17,12 +17,12 @@ from flobject_scale.shots.table_reading import groups_with
 from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.stages.filling import fill
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
-from flobject_scale.stages.table_files import delete_source_rows
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Shard, Source, serials_of, source_id_of
-from flobject_scale.store.folder import Folder
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.log import State
 
 SHOTS = pa.schema(
     [
@@ -53,6 +53,7 @@ class ShotsTable(DerivedTable):
     schema = SHOTS
     recipe = "2"
     seconds_a_frame = 0.0003
+    is_by_source = True
 
     def choose(self, context: Context, request: ShardRequest) -> Choice:
         """Return the frames of the videos that end in the shard, all as one group."""
@@ -61,20 +62,20 @@ class ShotsTable(DerivedTable):
         videos = context.catalogue.sources.get_many(pc.unique(tables.source_ids(frames.filter(is_video))).to_pylist())
         ending = [source_id for source_id, video in videos.items() if max(video.serials) < request.shard.span[1]]
         rows = np.flatnonzero(tables.is_of(frames, pa.array(ending, pa.string()))).tolist()
-        return Choice([rows] if rows else [])
+        seconds = self.seconds_a_frame * sum(videos[source_id].frames for source_id in ending)
+        return Choice([rows] if rows else [], core_seconds=seconds)
 
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
         """Return all shots of the videos that those rows are of, from their frames in this and earlier shards."""
         source_ids = map(source_id_of, frame_ids_at(context.folder, shard, rows))
         videos = context.catalogue.sources.get_many(source_ids)
         by_video = _work_out_shots(context.catalogue, videos)
-        return Result(pa.Table.from_pylist([row for key in sorted(videos) for row in by_video[key]], SHOTS))
+        shots = pa.Table.from_pylist([row for key in sorted(videos) for row in by_video[key]], SHOTS)
+        return Result(shots, serials=serials_of(videos.values()))
 
-    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
-        """Drop the shots that these videos had before they were whole, or before their shard was merged."""
-        if work.state.of_kind(self.place):
-            videos = work.catalogue.sources.get_many(map(source_id_of, frame_ids))
-            delete_source_rows(work, videos.values(), place=self.place)
+    def replaceable(self, state: State) -> list[File]:
+        """Return all files, since a video may have shots from before it was whole, or before its shard was merged."""
+        return self.files(state)
 
 
 @timed("shots")

@@ -1,7 +1,8 @@
 """Which shards a derived table is complete for. The log alone says so: each file has a span of serials, and a note."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from flobject_scale.store.folder import File
 Span = tuple[int, int]  # of serials, without the second
 
 _NOTE = "coverage"
+_SERIALS_A_BUCKET = 16
 
 
 class Coverage(IntEnum):
@@ -57,6 +59,36 @@ class Covered:
                     yield DueShard(shard, (min(next_serial, shard.first), shard.span[1]))
                     next_serial = shard.span[1]
             next_serial = max(next_serial, covered_stop)
+
+
+class FilesBySerial:
+    """Finds the files that are about some shards, without a look at every file."""
+
+    def __init__(self, files: Iterable[File]) -> None:
+        self._without_span: list[File] = []
+        self._by_bucket = defaultdict[int, list[File]](list)
+        for file in files:
+            if file.span is None:
+                self._without_span.append(file)
+            else:
+                for bucket in _buckets(*file.span):
+                    self._by_bucket[bucket].append(file)
+
+    def overlapping(self, start: int, stop: int) -> list[File]:
+        return [file for file in self._in(_buckets(start, stop)) if file.overlaps(start, stop)]
+
+    def covering_any(self, serials: Sequence[int]) -> list[File]:
+        """Return the files whose spans have one of these serials, which are sorted."""
+        buckets = dict.fromkeys(serial // _SERIALS_A_BUCKET for serial in serials)
+        return [file for file in self._in(buckets) if file.covers_any(serials)] if serials else []
+
+    def _in(self, buckets: Iterable[int]) -> list[File]:
+        by_path = {file.path: file for bucket in buckets for file in self._by_bucket.get(bucket, ())}
+        return [*self._without_span, *by_path.values()]
+
+
+def _buckets(start: int, stop: int) -> range:
+    return range(start // _SERIALS_A_BUCKET, (stop - 1) // _SERIALS_A_BUCKET + 1)
 
 
 def joined_spans(spans: Iterable[Span]) -> list[Span]:

@@ -1,30 +1,36 @@
 """Bringing a derived table up to date.
 
-The driver plans by shard, from the catalogue alone. Workers choose each shard's frames, and then compute their rows.
+The driver plans by shard, from the catalogue alone. Workers choose each shard's frames, and compute their rows.
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple, cast
 
 from flobject_scale.errors import FlobjectError, LostTaskError
-from flobject_scale.stages.coverage import Coverage, Covered, DueShard, Span, joined_spans, with_coverage
-from flobject_scale.stages.runner import Runner, Stage, running
+from flobject_scale.progress import Advance
+from flobject_scale.stages import filling_task
+from flobject_scale.stages.backlog import Backlog
+from flobject_scale.stages.coverage import Coverage, Covered, DueShard, FilesBySerial, with_coverage
+from flobject_scale.stages.filling_task import Done, Job, Output, Share, Task
+from flobject_scale.stages.runner import Stage, running
 from flobject_scale.stages.table import Choice, Context, DerivedTable, ShardRequest, frame_ids_at
-from flobject_scale.stages.table_files import merge_small_files, put_rows
-from flobject_scale.stages.work import Work, runs_of
+from flobject_scale.stages.table_files import merge_small_files, reopen, without_replaced_rows
+from flobject_scale.stages.work import Work
 from flobject_scale.store.entries import Shard, Source, source_id_of
-from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.folder import File
 
 _NAMED_SOURCES = 5  # in an error
 _SAMPLED_SHARDS = 8  # with no more than these, the count of due frames is exact
-_SHARDS_A_ROUND = 256  # at least; small files are merged between rounds
-_TASKS_A_WORKER = 4  # in a round, so that the workers end at about one time
-_TASK_SECONDS = (2, 120)  # the least and the most; an interruption loses one task a worker
+_FEW_SHARDS = 32  # with more, workers are sure to be needed, and make the estimate too
+_UNKNOWN_SECONDS = 0.1  # a guess for a frame, if the sample has none to time
+_WAITING_TASKS = 64  # at least, and two for each worker
+_FILES_BETWEEN_MERGES = 256  # at least, and the next for each worker
+_FILES_A_WORKER = 32
 
 OnSkipped = Callable[[Mapping[str, str]], None]  # gets the reasons why a task left sources out, by their ids
 
@@ -32,20 +38,6 @@ OnSkipped = Callable[[Mapping[str, str]], None]  # gets the reasons why a task l
 class Filled(NamedTuple):
     frames: int  # that were due. In a dry run on a large store, it is estimated from a few shards
     core_seconds: float  # the estimate for them
-
-
-class _Task(NamedTuple):
-    shard: Shard
-    rows: list[int]
-
-
-class _Output(NamedTuple):
-    shard: Shard
-    frame_ids: list[str]
-    file: File | None  # None if no frame is done
-    is_complete: bool
-    failure: FlobjectError | None
-    skipped: Mapping[str, str]
 
 
 def fill(
@@ -63,9 +55,9 @@ def fill(
     done, and their estimated cost. A dry run only estimates both.
     """
     filling = _Filling(work, table, coverage, sources, on_skipped)
-    frames, seconds_a_frame = filling.estimate()
+    frames, seconds_a_frame = filling.estimate(may_use_workers=not dry_run)
     seconds = frames * seconds_a_frame
-    if frames and seconds_a_frame != table.seconds_a_frame:
+    if frames and table.seconds_a_frame is None:
         duration = timedelta(seconds=round(seconds))
         work.progress.note(f"{table.stage}: {frames:,} {table.unit}, about {duration} on one core")
     if dry_run:
@@ -74,11 +66,11 @@ def fill(
     if frames:
         stage = Stage(table.stage, frames, table.unit, seconds, table.uses_gpus, table.gpu_share, table.memory)
         with running(work, stage) as runner:
-            filling.run(runner, seconds_a_frame)
+            filling.run(runner.advance, frames, seconds_a_frame)
     else:
         # The estimate saw only a sample of the shards, so others may have due frames. Look, with no progress bar.
         with work.pool.reserving(table.memory) if table.memory else nullcontext():
-            filling.run(Runner(work, advance=lambda _: None), seconds_a_frame)
+            filling.run(lambda _: None, frames, seconds_a_frame or _UNKNOWN_SECONDS)
     return Filled(filling.frames_done, round(seconds, 1))
 
 
@@ -103,12 +95,18 @@ class _Filling:
         self._work = work
         self._table = table
         self._coverage = coverage
+        # A run for only some sources completes no shard.
+        self._final_coverage = coverage if sources is None else Coverage.SOME
         self._context = Context(work.catalogue, work.settings)
         self._ids_by_serial = None if sources is None else _ids_by_serial(sources)
         self._due = self._due_shards()
-        self._choices: dict[str, Choice] = {}  # that the estimate has made, by the shard's key
+        self._choices: dict[int, Choice] = {}  # that the estimate has made. A shard is known by its first serial
+        self._shares_left = Counter[int]()  # by shard
+        self._incomplete_shards = set[int]()
+        self._unmerged_files = 0
         self._failures: list[FlobjectError] = []
         self.frames_done = 0
+        self._look_at_files()
 
     def _due_shards(self) -> list[DueShard]:
         """Return the shards that are not known to be complete: all of them, or those of the chosen sources."""
@@ -118,150 +116,190 @@ class _Filling:
         shards = self._work.catalogue.shards_at(self._ids_by_serial)
         return [DueShard(shard, shard.span) for shard in shards if shard.span not in covered]
 
-    def estimate(self) -> tuple[int, float]:
-        """Return about how many frames are due, and one core's seconds for each, without starting a worker.
+    def _look_at_files(self) -> None:
+        """Note the files that have earlier rows. That is needed again only after some of them have been replaced."""
+        state = self._work.state
+        self._earlier = FilesBySerial(file for file in self._table.files(state) if file.counts["rows"])
+        self._replaceable = FilesBySerial(file for file in self._table.replaceable(state) if file.counts["rows"])
+
+    def estimate(self, *, may_use_workers: bool) -> tuple[int, float]:
+        """Return about how many frames are due, and one core's seconds for each.
 
         The count is scaled up from a few evenly spread shards, whose chosen frames are kept for `run` to use. If the
-        table does not declare its time for a frame, the first due frames are computed here to measure it.
+        table does not declare its time for a frame, the first due frames are computed to measure it.
         """
-        step = max(math.ceil(len(self._due) / (_SAMPLED_SHARDS * self._table.sample_factor)), 1)
+        table = self._table
+        step = max(math.ceil(len(self._due) / (_SAMPLED_SHARDS * table.sample_factor)), 1)
         sample = [due.shard for due in self._due[::step]]
-        self._choices = dict(_choose(self._table, self._context, request) for request in self._requests(sample))
-        frames = sum(choice.frames for choice in self._choices.values())
-        seconds_a_frame = sum(choice.core_seconds for choice in self._choices.values()) / max(frames, 1)
+        with self._mapping(on_workers=may_use_workers and len(self._due) > _FEW_SHARDS) as mapped:
+            self._choices = dict(mapped(partial(filling_task.choose, table, self._context), map(self._request, sample)))
+            frames = sum(choice.frames for choice in self._choices.values())
+            seconds_a_frame = sum(choice.core_seconds for choice in self._choices.values()) / max(frames, 1)
+            if frames and not seconds_a_frame and table.seconds_a_frame is None:
+                shard = next(shard for shard in sample if self._choices[shard.first].frames)
+                trial = shard, self._choices[shard.first].groups[0]
+                [seconds_a_frame] = mapped(partial(filling_task.time_a_frame, table, self._context), [trial])
         if frames and step > 1:
-            scale = sum(due.shard.frames for due in self._due) / sum(shard.frames for shard in sample)
-            frames = round(frames * scale)
-        if seconds_a_frame or self._table.seconds_a_frame is not None or not frames:
-            return frames, seconds_a_frame or self._table.seconds_a_frame or 0.0
-        shard = next(shard for shard in sample if self._choices[shard.key].frames)
-        return frames, self._table.time_a_frame(self._context, shard, self._choices[shard.key].groups[0])
+            frames = round(frames * self._stored_frames / sum(shard.frames for shard in sample))
+        return frames, seconds_a_frame or table.seconds_a_frame or 0.0
 
-    def run(self, runner: Runner, seconds_a_frame: float) -> None:
-        """Work through the due shards in rounds, and then drop the emptied files of other recipes."""
-        round_size = _SHARDS_A_ROUND
-        if len(self._due) > round_size:  # asking the pool for its size may start it
-            round_size = max(round_size, _TASKS_A_WORKER * self._work.pool.size)
-        for first in range(0, len(self._due), round_size):
-            self._run_round(runner, self._due[first : first + round_size], seconds_a_frame)
-            merge_small_files(self._work, self._table.place)
+    @property
+    def _stored_frames(self) -> int:
+        """How many frames the due shards have in all."""
+        return sum(due.shard.frames for due in self._due)
+
+    @contextmanager
+    def _mapping(self, *, on_workers: bool) -> Iterator[Callable]:
+        """Yield `map`, or the pool's. All of its workers start meanwhile, so as to be ready for what follows."""
+        pool = self._work.pool
+        with ExitStack() as stack:
+            if on_workers:
+                stack.enter_context(pool.reserving(self._table.memory))
+                stack.enter_context(pool.keeping(pool.size, memory=0))
+            yield pool.map if on_workers else map
+
+    def run(self, advance: Advance, frames: int, seconds_a_frame: float) -> None:
+        """Have the workers do the due shards, of which so many frames are expected to be due. Then tidy the files."""
+        shares = [Share(shard, span, self._choices.get(shard.first)) for shard, span in self._due]
+        if shares := list(filter(self._needs_a_task, shares)):
+            self._shares_left.update(share.shard.first for share in shares)
+            backlog = Backlog(shares, seconds_a_frame, due_share=frames / self._stored_frames)
+            try:
+                self._work_through(backlog, advance, seconds_a_frame)
+            except LostTaskError as error:
+                if not isinstance(error.task, Task):
+                    raise
+                names = self._source_names(error.task)
+                raise FlobjectError(f"{self._table.stage}, on frames of {names}: {error}") from error
+            if self._failures:
+                raise self._failures[0]
+            if not self._table.is_merged_by_its_stage:
+                merge_small_files(self._work, self._table.place)
         outdated = [file for file in self._table.files(self._work.state) if not self._table.is_current(file)]
         if emptied := [file for file in outdated if not file.counts["rows"]]:
             self._work.commit(drop=emptied)
 
-    def _run_round(self, runner: Runner, due: Sequence[DueShard], seconds_a_frame: float) -> None:
-        """Have workers choose these shards' frames and compute their rows, and commit the files as they come.
+    def _needs_a_task(self, share: Share) -> bool:
+        """Tell whether a shard may have frames to compute, or a coverage to record."""
+        choice = share.choice
+        return not choice or bool(choice.groups) or (choice.is_complete and self._final_coverage > Coverage.SOME)
 
-        A shard's last file gets the note that the table is complete for the shard. After a failure no task starts, the
-        running ones are committed, and the failure is raised.
-        """
-        shards = [shard for shard, _ in due]
-        if requests := self._requests([shard for shard in shards if shard.key not in self._choices]):
-            self._choices.update(self._work.pool.map(partial(_choose, self._table, self._context), requests))
-        choices = {shard.key: self._choices.pop(shard.key) for shard in shards}
+    def _work_through(self, backlog: Backlog, advance: Advance, seconds_a_frame: float) -> None:
+        """Keep the pool's queue filled, and commit the results. After a failure, only running tasks are finished."""
+        job = Job(self._context, self._work.outbox, self._final_coverage, seconds_a_frame)
+        queue = deque[Task]()
+        self._add_tasks(queue, backlog)
+        for outputs in self._work.pool.waves(partial(filling_task.run_task, self._table, job), queue):
+            for output in outputs:
+                self._note(output, backlog)
+            self._add_tasks(queue, backlog)  # first, since a commit may run tasks of its own
+            advance(self._commit([done for output in outputs for done in output.done]))
+            if self._failures:
+                queue.clear()
+            else:
+                self._merge_if_due()
 
-        # By shard, the span to mark as complete after its last task. A run for only some sources completes no shard.
-        is_for_all = self._ids_by_serial is None
-        spans_to_mark = {shard.key: span for shard, span in due if is_for_all and choices[shard.key].is_complete}
-        self._mark_complete([span for key, span in spans_to_mark.items() if not choices[key].frames])
-        tasks = list(self._tasks(shards, choices, seconds_a_frame))
-        if not tasks:
-            return
-        tasks_left = Counter(task.shard.key for task in tasks)
-
-        def commit(outputs: list[_Output]) -> int:
-            """Commit tasks' files in place of their frames' outdated rows, and return the number of frames."""
-            outputs = [output for output in outputs if self._is_accepted(output)]
-            with self._work.writer.transaction():
-                for output in outputs:
-                    shard = output.shard
-                    file = output.file
-                    assert file
-                    tasks_left[shard.key] -= 1
-                    if not output.is_complete:
-                        spans_to_mark.pop(shard.key, None)
-                    if not tasks_left[shard.key] and shard.key in spans_to_mark:  # the shard is now complete
-                        file = with_coverage(file, self._coverage, spans_to_mark[shard.key])
-                    self._table.supersede(self._work, shard, output.frame_ids)
-                    self._work.commit([file])
-            frames = sum(len(output.frame_ids) for output in outputs)
-            self.frames_done += frames
-            return frames
-
-        compute = partial(_compute, self._table, self._context, self._work.outbox)
-        try:
-            runner.run(compute, tasks, commit, should_stop=lambda: bool(self._failures))
-        except LostTaskError as error:
-            names = self._source_names(cast(_Task, error.task))
-            raise FlobjectError(f"{self._table.stage}, on frames of {names}: {error}") from error
+    def _add_tasks(self, queue: deque[Task], backlog: Backlog) -> None:
+        """Cut tasks from the backlog until enough are waiting. After a failure, none is left to wait."""
         if self._failures:
-            raise self._failures[0]
+            queue.clear()
+            return
+        workers = self._work.pool.size
+        while backlog and len(queue) < max(_WAITING_TASKS, 2 * workers):
+            seconds = backlog.task_seconds(workers)
+            tasks = backlog.take(seconds)
+            self._shares_left[tasks[0][0].shard.first] += len(tasks) - 1
+            for shares in tasks:
+                requests = {share.shard.first: self._request(share.shard) for share in shares if not share.choice}
+                queue.append(Task(shares, requests, seconds))
 
-    def _source_names(self, task: _Task) -> str:
-        """Name the first few sources that a task has frames of."""
-        frame_ids = frame_ids_at(self._work.folder, task.shard, task.rows)
-        names = sorted(self._work.catalogue.current_names(set(map(source_id_of, frame_ids))).values())
-        rest = f" and {len(names) - _NAMED_SOURCES:,} more" if len(names) > _NAMED_SOURCES else ""
-        return ", ".join(names[:_NAMED_SOURCES]) + rest
-
-    def _is_accepted(self, output: _Output) -> bool:
-        """Tell whether a task's file is to be committed, and record any failure for the end of the round."""
+    def _note(self, output: Output, backlog: Backlog) -> None:
+        """Record a task's failures, and put back the shards that it has not done."""
+        self._on_skipped(output.skipped)
         if output.failure:
             self._failures.append(output.failure)
-        self._on_skipped(output.skipped)
-        if not output.file:
-            return False
+        for share in reversed(output.too_long):
+            backlog.put_back(share)
+        for share, request, damage in output.unread:
+            if all(file.path in self._work.state.files for file in (*request.current, *request.outdated)):
+                self._failures.append(damage)
+            else:
+                backlog.put_back(share)
+
+    def _commit(self, all_done: list[Done]) -> int:
+        """Commit tasks' files in place of the rows that they replace, and return the number of frames."""
+        work = self._work
+        all_done = list(filter(self._is_accepted, all_done))
+        files = [file for file in map(self._finish, all_done) if file]
+        if not files:
+            return 0
+        new_by_old = defaultdict[File, list[File]](list)
+        for done in all_done:
+            for old in self._replaceable.covering_any(done.serials):
+                new_by_old[old].append(cast(File, done.file))
+        successors = without_replaced_rows(work, new_by_old, by_source=self._table.is_by_source)
+        with work.writer.transaction():
+            work.commit([*files, *filter(None, successors.values())], drop=successors)
+            reopen(work, [file for file in successors if not self._table.is_current(file)])
+            if with_frames := [done.file for done in all_done if done.file and done.frames]:
+                self._table.supersede(work, with_frames)
+        if successors:
+            self._look_at_files()
+        self._unmerged_files += len(files)
+        frames = sum(done.frames for done in all_done)
+        self.frames_done += frames
+        return frames
+
+    def _is_accepted(self, done: Done) -> bool:
+        """Tell whether a task's file fits the table, or else record the failure."""
         try:
-            self._table.accept(output.file, output.frame_ids)
+            if done.file and done.frames:
+                self._table.accept(self._work.folder, done.file)
         except FlobjectError as error:
             self._failures.append(error)
             return False
         return True
 
-    def _requests(self, shards: Sequence[Shard]) -> list[ShardRequest]:
-        """Return a request for each of some shards, in order, with the table's files that overlap it."""
-        if not shards:
-            return []
-        nearby = [
-            file
-            for file in self._table.files(self._work.state)
-            if file.counts["rows"] and file.overlaps(shards[0].first, shards[-1].span[1])
-        ]
-        requests = []
-        for shard in shards:
-            files = [file for file in nearby if file.overlaps(*shard.span)]
-            current = [file for file in files if self._table.is_current(file)]
-            outdated = [file for file in files if not self._table.is_current(file)]
-            requests.append(ShardRequest(shard, self._coverage, self._source_ids(shard), current, outdated))
-        return requests
+    def _finish(self, done: Done) -> File | None:
+        """Count some shares as done, and return their file. That of a divided shard's last share gets the coverage."""
+        if not done.is_complete:
+            self._incomplete_shards.update(done.shards)
+        self._shares_left.subtract(done.shards)
+        last = done.shards[-1]
+        if done.file and not self._shares_left[last] and last not in self._incomplete_shards:
+            return with_coverage(done.file, self._final_coverage, done.span)
+        return done.file
+
+    def _merge_if_due(self) -> None:
+        """Once there are many new files, merge those before the first unfinished shard. The log then stays short."""
+        if self._unmerged_files >= max(_FILES_BETWEEN_MERGES, _FILES_A_WORKER * self._work.pool.size):
+            merge_small_files(self._work, self._table.place, before=min(+self._shares_left, default=None))
+            self._unmerged_files = 0
+            self._look_at_files()
+
+    def _source_names(self, task: Task) -> str:
+        """Name the first few sources that a task has frames of."""
+        source_ids = set[str]()
+        for shard, _, choice, _ in task.shares:
+            rows = [row for group in choice.groups for row in group] if choice else range(shard.frames)
+            source_ids.update(map(source_id_of, frame_ids_at(self._work.folder, shard, rows)))
+        names = sorted(self._work.catalogue.current_names(source_ids).values())
+        rest = f" and {len(names) - _NAMED_SOURCES:,} more" if len(names) > _NAMED_SOURCES else ""
+        return ", ".join(names[:_NAMED_SOURCES]) + rest
+
+    def _request(self, shard: Shard) -> ShardRequest:
+        """Return the request for a shard's due frames, with the table's files that overlap it."""
+        listed = self._work.state.files
+        files = [file for file in self._earlier.overlapping(*shard.span) if file.path in listed]
+        current = [file for file in files if self._table.is_current(file)]
+        outdated = [file for file in files if not self._table.is_current(file)]
+        return ShardRequest(shard, self._coverage, self._source_ids(shard), current, outdated)
 
     def _source_ids(self, shard: Shard) -> set[str] | None:
         """Return the chosen sources that have frames in a shard, or None if all are wanted."""
         if self._ids_by_serial is None:
             return None
         return {source_id for serial in range(*shard.span) for source_id in self._ids_by_serial.get(serial, ())}
-
-    def _tasks(self, shards: Sequence[Shard], choices: dict[str, Choice], seconds_a_frame: float) -> Iterator[_Task]:
-        """Divide each shard's chosen frames into tasks: a few for each worker, within bounds on a task's seconds."""
-        frames = sum(choice.frames for choice in choices.values())
-        least_frames, most_frames = (seconds / max(seconds_a_frame, 1e-6) for seconds in _TASK_SECONDS)
-        frames_a_task = least_frames
-        if frames > least_frames:  # only then is it worth asking the pool for its size
-            even_share = frames / (_TASKS_A_WORKER * self._work.pool.size)
-            frames_a_task = min(max(even_share, least_frames), most_frames)
-        for shard in shards:
-            for groups in runs_of(choices[shard.key].groups, len, frames_a_task):
-                yield _Task(shard, [row for group in groups for row in group])
-
-    def _mark_complete(self, spans: list[Span]) -> None:
-        """Record with empty files that nothing is due in these spans."""
-        table = self._table
-        files = []
-        for span in joined_spans(spans):
-            file = put_rows(self._work.outbox, table.place, table.schema.empty_table(), table.recipe, span)
-            files.append(with_coverage(file, self._coverage, span))
-        if files:
-            self._work.commit(files)
 
 
 def _ids_by_serial(sources: Collection[Source]) -> dict[int, list[str]]:
@@ -271,26 +309,3 @@ def _ids_by_serial(sources: Collection[Source]) -> dict[int, list[str]]:
         for serial in source.serials:
             ids[serial].append(source.source_id)
     return dict(ids)
-
-
-def _choose(table: DerivedTable, context: Context, request: ShardRequest) -> tuple[str, Choice]:
-    return request.shard.key, table.choose(context, request)
-
-
-def _compute(table: DerivedTable, context: Context, outbox: Outbox, task: _Task) -> _Output:
-    """Compute a task's rows on a worker, and write them as a file. The driver adds any note of coverage later.
-
-    If the computation fails part of the way, or skips a source, only the frames that got rows count as done.
-    """
-    result = table.compute(context, task.shard, task.rows)
-    rows = result.rows
-    is_partial = bool(result.failure or result.skipped)
-    if is_partial:
-        frame_ids = rows["frame_id"].unique().to_pylist()
-    else:
-        frame_ids = frame_ids_at(context.folder, task.shard, task.rows)
-    file = None
-    if frame_ids:
-        file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows), result.notes)
-        file = with_coverage(file, Coverage.SOME, file.span)
-    return _Output(task.shard, frame_ids, file, result.is_complete and not is_partial, result.failure, result.skipped)

@@ -9,12 +9,11 @@ import pyarrow.compute as pc
 
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest
-from flobject_scale.stages.table_files import delete_rows
-from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard, source_id_of
 from flobject_scale.store.event_frames import EVENT_COLUMNS, with_event_frames
 from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.log import State
 
 
 class FrameTable(DerivedTable):
@@ -65,9 +64,8 @@ class FrameTable(DerivedTable):
         results = [row for frames in batches for row in self.rows_for(context, frames)]
         return Result(tables.table_of(results, self.schema))
 
-    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
-        outdated = [file for file in self.files(work.state) if not self.is_current(file) and file.overlaps(*shard.span)]
-        delete_rows(work, outdated, pc.field("frame_id").isin(pa.array(frame_ids, pa.string())), due_again=True)
+    def replaceable(self, state: State) -> list[File]:
+        return [file for file in self.files(state) if not self.is_current(file)]
 
 
 def _frames_in(folder: Folder, files: Iterable[File], frame_ids: pa.ChunkedArray) -> set[str]:

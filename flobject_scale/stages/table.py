@@ -1,5 +1,6 @@
 """What a derived table declares. `filling` does the rest."""
 
+import pickle
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from flobject_scale.errors import FlobjectError
 from flobject_scale.settings import Settings
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.work import Work
-from flobject_scale.store import log, tables
+from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder
@@ -26,15 +27,18 @@ Row = dict[str, Any]
 
 
 class Context:
-    """The store as a task sees it. A worker loads the catalogue for itself, once for each stage that needs it."""
+    """The store as a stage found it. The log's state travels with it, so that no worker has to read the log."""
 
     def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
         self.folder = catalogue.folder
         self.settings = settings
         self._id = uuid4()  # a commit's number would not do, as a store can be deleted and made again
         self._catalogue: Catalogue | None = catalogue
+        self._pickled_state = np.zeros(0, np.uint8)  # Ray hands an array to each task without copying it
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._catalogue and not len(self._pickled_state):
+            self._pickled_state = np.frombuffer(pickle.dumps(self._catalogue.state), np.uint8)
         return vars(self) | {"_catalogue": None}
 
     def __hash__(self) -> int:
@@ -53,7 +57,7 @@ class Context:
 
 @lru_cache(maxsize=1)
 def _loaded_catalogue(context: Context) -> Catalogue:
-    return Catalogue(context.folder, log.load(context.folder))
+    return Catalogue(context.folder, pickle.loads(context._pickled_state.data))
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,10 @@ class Choice(NamedTuple):
     def frames(self) -> int:
         return sum(map(len, self.groups))
 
+    def seconds(self, seconds_a_frame: float) -> float:
+        """Return one core's seconds for the frames, by the table's own estimate if there is one."""
+        return self.core_seconds or self.frames * seconds_a_frame
+
 
 class Result(NamedTuple):
     """What a task has computed."""
@@ -87,6 +95,7 @@ class Result(NamedTuple):
     notes: Mapping[str, Any] = {}  # for the log to keep with its file
     failure: FlobjectError | None = None  # what cut it short. The frames that have rows are kept, and the run stops
     skipped: Mapping[str, str] = {}  # why, by source id. Only frames that have rows are done, and the run goes on
+    serials: Collection[int] = ()  # of any other shards whose earlier rows these may replace
 
 
 class DerivedTable(ABC):
@@ -102,10 +111,16 @@ class DerivedTable(ABC):
     memory: int = 0  # bytes for each worker, if the usual reservation is too little
     uses_gpus: bool = False
     gpu_share: float | None = None  # for each worker, if the table runs code of its own there and not our models
+    is_by_source: bool = False  # whether new rows replace all earlier ones of their sources, or only of their frames
+    is_merged_by_its_stage: bool = False  # whether its caller merges the new files, which it may have to rewrite anyway
 
     def files(self, state: State) -> list[File]:
         """Return the files that have its rows, or rows that its own replace."""
         return state.of_kind(self.place)
+
+    def replaceable(self, state: State) -> list[File]:
+        """Return the files from which rows are deleted, in the commit that adds new rows for the same frames."""
+        return []
 
     def is_current(self, file: File) -> bool:
         return file.recipe == self.recipe and file.path.startswith(f"{self.place}/")
@@ -119,7 +134,7 @@ class DerivedTable(ABC):
         """Return the table's rows for some frames of a shard. It runs on a worker."""
 
     def time_a_frame(self, context: Context, shard: Shard, rows: list[int]) -> float:
-        """Return one core's seconds for a frame, from a trial of these on the driver."""
+        """Return one core's seconds for a frame, from a trial of these."""
         with one_thread():
             self.compute(context, shard, rows)  # the first time loads kernels and models
             started = time.process_time()
@@ -130,12 +145,12 @@ class DerivedTable(ABC):
         """Return what the log should note of a new file, beside its length."""
         return {}
 
-    def accept(self, file: File, frame_ids: Sequence[str]) -> None:
+    def accept(self, folder: Folder, file: File) -> None:
         """Raise a `FlobjectError` if a new file does not fit the table's others. It runs on the driver."""
         return
 
-    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
-        """Drop what the new rows for these frames make obsolete. It is part of the commit that adds them."""
+    def supersede(self, work: Work, files: Sequence[File]) -> None:
+        """Drop whatever else these new files make obsolete. It is part of the commit that adds them."""
         return
 
 

@@ -1,24 +1,28 @@
 """Upkeep of the files of any derived table: writing, deleting rows, and merging."""
 
 import posixpath
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.stages.coverage import Coverage, Covered, Span, coverage_of, with_coverage
+from flobject_scale.files.overlap import overlapped
+from flobject_scale.stages.coverage import Coverage, Covered, FilesBySerial, Span, coverage_of, with_coverage
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Source, serials_of
-from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.folder import File, Folder, Outbox
 
 _FILE_BYTES = 4 * 2**20  # of a merged file, which a lookup reads and a removal rewrites
 _SMALL_BYTES = _FILE_BYTES // 4
 _MOST_SMALL_FILES = 16
+_LEAST_BYTES = _FILE_BYTES // 256  # that a file counts as, since each costs a request
 _ROWS_A_GROUP = {"shots": 4096}  # they are looked up by source. Other tables' files are read whole, in one request
+
+Successors = dict[File, File | None]  # what takes each file's place, if anything does
 
 
 def put_rows(
@@ -41,9 +45,8 @@ def put_successor(outbox: Outbox, file: File, rows: pa.Table) -> File:
     return put_rows(outbox, posixpath.dirname(file.path), rows, file.recipe, file.span, file.counts, file.notes)
 
 
-def is_of_sources(sources: Collection[Source]) -> pc.Expression:
+def is_of_sources(source_ids: pa.Array) -> pc.Expression:
     """Return the condition that a row's `frame_id` is of one of the sources."""
-    source_ids = pa.array([source.source_id for source in sources], pa.string())
     return pc.utf8_slice_codeunits(pc.field("frame_id"), 0, tables.ID_LENGTH).isin(source_ids)
 
 
@@ -54,45 +57,91 @@ def delete_source_rows(work: Work, sources: Collection[Source], *, place: str, d
     """
     serials = serials_of(sources)
     files = [file for file in work.state.of_kind(place) if file.covers_any(serials)]
-    delete_rows(work, files, is_of_sources(sources), due_again=due_again)
+    source_ids = pa.array([source.source_id for source in sources], pa.string())
+    delete_rows(work, files, is_of_sources(source_ids), due_again=due_again)
 
 
 def delete_rows(work: Work, files: Iterable[File], condition: pc.Expression, *, due_again: bool) -> None:
-    """Rewrite some files of a derived table without the rows that meet a condition, and commit each.
+    """Have the workers rewrite some files of a derived table without the rows that meet a condition, and commit that.
 
     Set `due_again` if the rows' frames stay in the store: the table is then marked as incomplete there, so that the
     rows will be computed again. Without it, the table still counts as complete.
     """
-    changed = []
-    for file in files:
-        rows = tables.read(work.folder, file)
-        kept = rows.filter(~condition)
-        if len(kept) < len(rows):
-            # Even a file with no rows left is needed if its note says that the table is complete for its span.
-            keeps_coverage = coverage_of(file) > Coverage.SOME and not due_again
-            successors = [put_successor(work.outbox, file, kept)] if len(kept) or keeps_coverage else []
-            work.commit(add=successors, drop=[file])
-            changed.append(file)
-    if due_again:
-        reopen(work, changed)
+    if not (files := list(files)):
+        return
+    successors = _changed(work.pool.map(partial(_without_rows, work.outbox, condition, due_again), files))
+    with work.writer.transaction():
+        if successors:
+            work.commit(filter(None, successors.values()), drop=successors)
+        if due_again:
+            reopen(work, list(successors))
+
+
+def without_replaced_rows(work: Work, new_by_old: Mapping[File, list[File]], *, by_source: bool) -> Successors:
+    """Have the workers rewrite old files without the frames, or the sources, that some new files have rows for.
+
+    Returns the successors of those that have changed, for the caller to commit.
+    """
+    if not new_by_old:
+        return {}
+    return _changed(work.pool.map(partial(_without_replaced, work.outbox, by_source), new_by_old.items()))
+
+
+def _changed(rewritten: Iterable[tuple[File, File | None]]) -> Successors:
+    """Return the successors of those files that are not their own."""
+    return {old: new for old, new in rewritten if new != old}
+
+
+def _without_replaced(outbox: Outbox, by_source: bool, task: tuple[File, list[File]]) -> tuple[File, File | None]:
+    old, new_files = task
+    new = pa.concat_tables(overlapped(lambda file: tables.read(outbox.folder, file, ["frame_id"]), new_files))
+    if by_source:
+        condition = is_of_sources(pc.unique(tables.source_ids(new)))
+    else:
+        condition = pc.field("frame_id").isin(pc.unique(new["frame_id"]))
+    return _without_rows(outbox, condition, old.recipe != new_files[0].recipe, old)
+
+
+def _without_rows(outbox: Outbox, condition: pc.Expression, due_again: bool, file: File) -> tuple[File, File | None]:
+    """Return a file with what is to take its place: itself, a copy without the rows that meet a condition, or None."""
+    rows = tables.read(outbox.folder, file)
+    kept = rows.filter(~condition)
+    if len(kept) == len(rows):
+        return file, file
+    # Even a file with no rows left is needed if its note says that the table is complete for its span.
+    keeps_coverage = coverage_of(file) > Coverage.SOME and not due_again
+    return file, put_successor(outbox, file, kept) if len(kept) or keeps_coverage else None
 
 
 def reopen(work: Work, lost: Sequence[File]) -> None:
     """Record that a table is no longer complete for the spans of these files, which have lost rows or are gone."""
-    reopened = {}
-    for file in lost:
-        for other in work.state.of_kind(posixpath.dirname(file.path)):
-            says_complete = coverage_of(other) > Coverage.SOME
-            overlaps = not file.span or other.overlaps(*file.span)  # a file with no span may be about any shard
-            if says_complete and overlaps and other.recipe == file.recipe:
-                reopened[other.path] = with_coverage(other, Coverage.SOME, other.span)
+    reopened = []
+    for (folder, recipe), files in _by_table(lost).items():
+        lost_files = FilesBySerial(files)
+        for other in work.state.of_kind(folder):
+            says_complete = other.recipe == recipe and coverage_of(other) > Coverage.SOME
+            if says_complete and (not other.span or lost_files.overlapping(*other.span)):
+                reopened.append(with_coverage(other, Coverage.SOME, other.span))
     if reopened:
-        work.commit(reopened.values())
+        work.commit(reopened)
 
 
-def merge_small_files(work: Work, place: str) -> None:
-    """Merge a folder's small files once there are many. Doing so every time would rewrite rows over and over."""
+def _by_table(files: Iterable[File]) -> dict[tuple[str, str], list[File]]:
+    """Return files by their folder and recipe."""
+    by_table = defaultdict[tuple[str, str], list[File]](list)
+    for file in files:
+        by_table[file.path.rpartition("/")[0], file.recipe].append(file)
+    return by_table
+
+
+def merge_small_files(work: Work, place: str, before: int | None = None) -> None:
+    """Merge a folder's small files once there are many. Doing so every time would rewrite rows over and over.
+
+    With `before`, only files about earlier serials are merged.
+    """
     small = [file for file in work.state.of_kind(place) if file.size < _SMALL_BYTES]
+    if before is not None:
+        small = [file for file in small if file.span and file.span[1] <= before]
     if len(small) > _MOST_SMALL_FILES:
         merge_files(work, place=place, among=small)
 
@@ -102,18 +151,18 @@ def merge_files(work: Work, *, place: str, among: Sequence[File] | None = None) 
 
     Files are merged only with neighbours of the same subfolder, recipe and coverage, and up to a few megabytes.
     """
+    if batches := [batch for batch in merging_batches(work, place, among) if len(batch) > 1]:
+        for wave in work.pool.waves(partial(_merged, work.outbox), deque(batches)):
+            work.commit([merged for _, merged in wave], drop=[file for batch, _ in wave for file in batch])
+
+
+def merging_batches(work: Work, place: str, among: Sequence[File] | None = None) -> Iterator[list[File]]:
+    """Divide the files below a folder, or only those `among` them, into batches that can each become one file."""
     all_files = work.state.of_kind(place)
-    by_table = defaultdict[tuple[str, str], list[File]](list)
-    for file in all_files if among is None else among:
-        by_table[posixpath.dirname(file.path), file.recipe].append(file)
-    batches = []
-    for (folder, recipe), files in by_table.items():
-        table_files = [file for file in all_files if file.recipe == recipe and file.path.startswith(f"{folder}/")]
-        for group in _mergeable_groups(files, table_files):
-            batches += [batch for batch in runs_of(group, lambda file: file.size, _FILE_BYTES) if len(batch) > 1]
-    if batches:
-        for batch, merged in work.pool.map(partial(_merged, work.outbox), batches):
-            work.commit(add=[merged], drop=batch)
+    table_files = _by_table(all_files)
+    for table, files in _by_table(all_files if among is None else among).items():
+        for group in _mergeable_groups(files, table_files[table]):
+            yield from runs_of(group, lambda file: max(file.size, _LEAST_BYTES), _FILE_BYTES)
 
 
 def _mergeable_groups(files: Sequence[File], table_files: Sequence[File]) -> list[list[File]]:
@@ -142,12 +191,20 @@ def _hull(files: Sequence[File]) -> Span:
 
 
 def _merged(outbox: Outbox, files: list[File]) -> tuple[list[File], File]:
-    """Write the files' rows as one file, with their counts summed. Return the old files, and the new one."""
-    rows = pa.concat_tables([tables.read(outbox.folder, file) for file in files], promote_options="default")
+    """Write the files' rows as one file. Return the old files, and the new one."""
+    return files, put_merged(outbox, files, read_files(outbox.folder, files))
+
+
+def read_files(folder: Folder, files: Sequence[File]) -> pa.Table:
+    """Read some files of one table. A column that only some of them have is null for the others."""
+    return pa.concat_tables(overlapped(partial(tables.read, folder), files), promote_options="default")
+
+
+def put_merged(outbox: Outbox, files: Sequence[File], rows: pa.Table) -> File:
+    """Write `rows` as the one file that replaces a batch from `merging_batches`, with the sums of its counts."""
     counts = Counter[str]()
     for file in files:
         counts.update(file.counts)
     notes = {name: note for file in files for name, note in file.notes.items()}
     span = _hull(files) if files[0].span else None  # either all of them have a span, or none has
-    template = files[0].model_copy(update={"span": span, "counts": counts, "notes": notes})
-    return files, put_successor(outbox, template, rows)
+    return put_successor(outbox, files[0].model_copy(update={"span": span, "counts": counts, "notes": notes}), rows)

@@ -11,11 +11,10 @@ import pyarrow.compute as pc
 
 from flobject_scale.objects.groups import FRESH, Centres
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
-from flobject_scale.stages.table_files import delete_rows, is_of_sources
-from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Shard, Source, frame_id, source_id_of
+from flobject_scale.store.entries import Shard, Source, frame_id, serials_of, source_id_of
 from flobject_scale.store.folder import File, versioned
+from flobject_scale.store.log import State
 from flobject_scale.store.track_tables import TRACKS, files_about, rows_about, tracked_ids
 from flobject_scale.tracks import joining
 from flobject_scale.tracks.tracklet import Path
@@ -37,6 +36,7 @@ class Tracks(DerivedTable):
     place = "tracks"
     schema = TRACKS
     seconds_a_frame = 0.001
+    is_by_source = True
 
     def __init__(self, followed_by: str, centres: Centres) -> None:
         self._followed_by = followed_by
@@ -91,19 +91,16 @@ class Tracks(DerivedTable):
                 results.append(video_columns | track)
             if not tracks:
                 results.append(video_columns | {"frame_id": frame_id(video.source_id, times[0])})
-        return Result(tables.table_of(self._with_portraits(context, videos, results), TRACKS))
+        results = self._with_portraits(context, videos, results)
+        return Result(tables.table_of(results, TRACKS), serials=serials_of(videos))
 
     def counts(self, rows: pa.Table) -> dict[str, int]:
         """Mark a new file as one that the groups have yet to take in."""
         return {FRESH: len(rows)}
 
-    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
-        """Drop the videos' earlier tracks, and their tracklets of any other recipe."""
-        videos = list(work.catalogue.sources.get_many(map(source_id_of, frame_ids)).values())
-        tracklet_files = files_about(work.catalogue, "tracklets", videos)
-        outdated = [file for file in tracklet_files if file.recipe != self._followed_by]
-        earlier = files_about(work.catalogue, self.place, videos)
-        delete_rows(work, [*outdated, *earlier], is_of_sources(videos), due_again=True)
+    def replaceable(self, state: State) -> list[File]:
+        """Return the files of earlier tracks, and of tracklets of any other recipe."""
+        return [*self.files(state), *(file for file in state.of_kind("tracklets") if file.recipe != self._followed_by)]
 
     def _tracks_of(
         self, windows: Sequence[Window], tracklets: Mapping[str, list[Row]], stored_times: np.ndarray

@@ -53,7 +53,6 @@ class Tracklets(DerivedTable):
     place = "tracklets"
     schema = TRACKLETS
     unit = "windows"
-    seconds_a_frame = WINDOW_SECONDS
     sample_factor = 25
     memory = 2 * 10**9
 

@@ -24,9 +24,8 @@ from flobject_scale.media import jpeg
 from flobject_scale.media.extraction.rows import content_hash
 from flobject_scale.media.sandbox.decoder import Decoder
 from flobject_scale.report.page import is_current
-from flobject_scale.stages import filling
+from flobject_scale.stages import backlog, filling_task
 from flobject_scale.store.column_tables import column_values, stored_columns, type_notes
-from flobject_scale.store.folder import File
 from flobject_scale.store.writer import Writer
 from tests.support.films import shot, write_video
 from tests.support.stores import quick_store, rows
@@ -98,7 +97,7 @@ def test_every_kind_of_value_is_stored(store):
 
 
 def test_none_and_integers_do_not_fix_a_type_even_across_merged_files(store, frame_ids, monkeypatch):
-    monkeypatch.setattr(filling, "_TASK_SECONDS", (0, 0))
+    monkeypatch.setattr(backlog, "_TASK_SECONDS", (0, 0))
     given = dict.fromkeys(frame_ids) | {frame_ids[10]: 0, frame_ids[20]: 0.5}
     store.compute(each(given.get))
     assert values(store) == given
@@ -168,9 +167,9 @@ def test_a_type_must_agree_with_earlier_runs_and_other_workers(store, corpus):
     with pytest.raises(ColumnError, match="a text for mine, after a number"):
         store.compute(each(str))
     table = ColumnTable(load_function(each(str)), store.reader.state())
-    from_a_worker = File(path="columns/mine/a", size=0, sha256="", notes=type_notes({"mine": "flag"}))
+    from_a_worker = store.reader.state().newest("columns").model_copy(update={"notes": type_notes({"mine": "flag"})})
     with pytest.raises(ColumnError, match="a flag for mine, after a number"):
-        table.accept(from_a_worker, ["a frame"])
+        table.accept(store.folder, from_a_worker)
 
 
 def test_a_new_version_replaces_the_old_with_its_first_value_and_not_before(store, corpus, frame_ids):
@@ -250,12 +249,12 @@ def test_an_empty_vector_is_refused(store):
 
 
 def test_a_task_that_kills_its_workers_is_named_by_its_source(store, corpus, monkeypatch):
-    def lose(table, context, outbox, task):
+    def lose(table, job, task):
         error = LostTaskError("5 workers were lost")
         error.task = task
         raise error
 
-    monkeypatch.setattr(filling, "_compute", lose)
+    monkeypatch.setattr(filling_task, "run_task", lose)
     with pytest.raises(FlobjectError, match=r"mine, on frames of \S*clip2.mp4: 5 workers"):
         store.compute(each(str), corpus / "clip2.mp4")
 

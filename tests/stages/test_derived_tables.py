@@ -5,7 +5,6 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +26,7 @@ from flobject_scale.objects.groups import Centres
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.shots.table import ShotsTable
-from flobject_scale.stages import filling, table_files
+from flobject_scale.stages import backlog, filling, filling_task, table_files
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import due_shards, fill
 from flobject_scale.stages.frame_table import FrameTable
@@ -149,12 +148,12 @@ def two_workers():
 
 @pytest.fixture
 def small_tasks(monkeypatch):
-    monkeypatch.setattr(filling, "_TASK_SECONDS", (0, 0))
+    monkeypatch.setattr(backlog, "_TASK_SECONDS", (0, 0))
 
 
 def test_a_finished_table_is_not_read_or_written_again(store, case, monkeypatch):
     commits = store.reader.state().length
-    monkeypatch.delattr(filling, "_choose")
+    monkeypatch.setattr(filling_task, "choose", lambda *_: 1 / 0)
     assert filled(store, case).frames == 0
     assert store.reader.state().length == commits
 
@@ -168,10 +167,17 @@ def test_a_dry_run_counts_the_frames_and_writes_nothing(store, case):
 
 def test_an_interrupted_run_keeps_its_work_and_ends_the_same(store, finished, case, small_tasks, monkeypatch):
     due = filled(emptied(store, case), case, dry_run=True).frames
-    calls = count()
-    compute = filling._compute
+    outputs = []
+    run_task = filling_task.run_task
+
+    def stop_after_some_frames(*given):
+        if any(done.frames for output in outputs for done in output.done):
+            raise ZeroDivisionError
+        outputs.append(run_task(*given))
+        return outputs[-1]
+
     with monkeypatch.context() as patch:
-        patch.setattr(filling, "_compute", lambda *given: 1 / 0 if next(calls) else compute(*given))
+        patch.setattr(filling_task, "run_task", stop_after_some_frames)
         with pytest.raises(ZeroDivisionError):
             filled(store, case)
     assert 0 < filled(store, case).frames < due
@@ -179,14 +185,15 @@ def test_an_interrupted_run_keeps_its_work_and_ends_the_same(store, finished, ca
 
 
 def test_two_workers_give_the_same_rows(store, finished, case, two_workers, small_tasks, monkeypatch):
-    monkeypatch.setattr(filling, "_SAMPLED_SHARDS", 1)  # so that workers choose frames too
+    monkeypatch.setattr(filling, "_SAMPLED_SHARDS", 1)  # so that tasks choose frames too
+    monkeypatch.setattr(filling, "_FEW_SHARDS", 1)
     filled(emptied(store, case), case, two_workers)
     assert rows_of(store, case) == rows_of(finished, case)
 
 
-def test_merging_between_rounds_changes_no_row(store, finished, case, small_tasks, monkeypatch):
-    monkeypatch.setattr(filling, "_SHARDS_A_ROUND", 1)
-    monkeypatch.setattr(filling, "_TASKS_A_WORKER", 1)
+def test_merging_along_the_way_changes_no_row(store, finished, case, small_tasks, monkeypatch):
+    monkeypatch.setattr(filling, "_FILES_BETWEEN_MERGES", 1)
+    monkeypatch.setattr(filling, "_FILES_A_WORKER", 1)
     monkeypatch.setattr(table_files, "_MOST_SMALL_FILES", 1)
     filled(emptied(store, case), case)
     assert rows_of(store, case) == rows_of(finished, case)

@@ -1,0 +1,69 @@
+"""The work that a derived table still needs, and how it is cut into tasks."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from flobject_scale.stages.filling_task import Share
+from flobject_scale.stages.work import runs_of
+
+_TASK_SECONDS = (2, 120)  # the least and the most; an interruption loses one task a worker
+_DRIVER_SECONDS = 0.001  # for each task. With shorter tasks than this for each worker, they would wait for the driver
+_TASKS_A_WORKER = 16  # at least, since a stage can end with the repeat of a whole task whose worker was slow
+_CHOOSING_SECONDS = 0.2  # for a shard
+
+
+class Backlog:
+    """The shares that no task has yet. Tasks get shorter as it runs out, so that the workers end together."""
+
+    def __init__(self, shares: Iterable[Share], seconds_a_frame: float, due_share: float) -> None:
+        """`due_share` is the part of a shard's frames that is expected to be due, until they have been chosen."""
+        self._shares = deque(shares)
+        self._seconds_a_frame = seconds_a_frame
+        self._due_share = due_share
+        self._seconds = sum(map(self._seconds_for, self._shares))
+        self._most_seconds = self._seconds
+
+    def __bool__(self) -> bool:
+        return bool(self._shares)
+
+    def put_back(self, share: Share) -> None:
+        """Have a share be the next to be taken."""
+        self._shares.appendleft(share)
+        self._seconds += self._seconds_for(share)
+        self._most_seconds = max(self._most_seconds, self._seconds)
+
+    def task_seconds(self, workers: int) -> float:
+        """Return how long the next task should take."""
+        least, most = _TASK_SECONDS
+        even = min(self._most_seconds / _TASKS_A_WORKER, self._seconds / 2) / workers
+        return min(max(even, least, _DRIVER_SECONDS * workers), most)
+
+    def take(self, seconds: float) -> list[list[Share]]:
+        """Return the shares of the next task. If a shard is too long for one, return those of each of its tasks."""
+        first = self._pop()
+        if first.choice and self._seconds_for(first) > seconds and len(first.choice.groups) > 1:
+            return [[part] for part in self._parts_of(first, seconds)]
+        taken = [first]
+        seconds -= self._seconds_for(first)
+        while self._shares and self._seconds_for(self._shares[0]) <= seconds:
+            taken.append(self._pop())
+            seconds -= self._seconds_for(taken[-1])
+        return [taken]
+
+    def _parts_of(self, share: Share, seconds: float) -> list[Share]:
+        """Divide a shard's chosen frames into parts that take about that long."""
+        choice = share.choice
+        assert choice
+        seconds_a_frame = self._seconds_for(share) / choice.frames
+        parts = runs_of(choice.groups, len, seconds / seconds_a_frame)
+        return [share._replace(choice=choice._replace(groups=groups), is_whole=False) for groups in parts]
+
+    def _pop(self) -> Share:
+        share = self._shares.popleft()
+        self._seconds -= self._seconds_for(share)
+        return share
+
+    def _seconds_for(self, share: Share) -> float:
+        if share.choice:
+            return share.choice.seconds(self._seconds_a_frame)
+        return _CHOOSING_SECONDS + share.shard.frames * self._due_share * self._seconds_a_frame
