@@ -9,7 +9,7 @@ from flobject_scale.stages.work import runs_of
 _TASK_SECONDS = (2, 120)  # the least and the most; an interruption loses one task a worker
 _DRIVER_SECONDS = 0.001  # for each task. With shorter tasks than this for each worker, they would wait for the driver
 _TASKS_A_WORKER = 16  # at least, since a stage can end with the repeat of a whole task whose worker was slow
-_CHOOSING_SECONDS = 0.2  # for a shard
+_CHOOSING_SECONDS = 0.5  # for a shard in a bucket
 
 
 class Backlog:

@@ -97,9 +97,11 @@ class _Filling:
         self._coverage = coverage
         # A run for only some sources completes no shard.
         self._final_coverage = coverage if sources is None else Coverage.SOME
-        self._context = Context(work.catalogue, work.settings)
         self._ids_by_serial = None if sources is None else _ids_by_serial(sources)
         self._due = self._due_shards()
+        if len(self._due) > _FEW_SHARDS:
+            work.writer.condense()  # every worker gets the log's state
+        self._context = Context(work.catalogue, work.settings)
         self._choices: dict[int, Choice] = {}  # that the estimate has made. A shard is known by its first serial
         self._shares_left = Counter[int]()  # by shard
         self._incomplete_shards = set[int]()

@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.files.overlap import overlapped
 from flobject_scale.stages.coverage import Coverage, Covered, FilesBySerial, Span, coverage_of, with_coverage
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store import tables
@@ -94,7 +93,7 @@ def _changed(rewritten: Iterable[tuple[File, File | None]]) -> Successors:
 
 def _without_replaced(outbox: Outbox, by_source: bool, task: tuple[File, list[File]]) -> tuple[File, File | None]:
     old, new_files = task
-    new = pa.concat_tables(overlapped(lambda file: tables.read(outbox.folder, file, ["frame_id"]), new_files))
+    new = read_files(outbox.folder, new_files, ["frame_id"])
     if by_source:
         condition = is_of_sources(pc.unique(tables.source_ids(new)))
     else:
@@ -195,9 +194,10 @@ def _merged(outbox: Outbox, files: list[File]) -> tuple[list[File], File]:
     return files, put_merged(outbox, files, read_files(outbox.folder, files))
 
 
-def read_files(folder: Folder, files: Sequence[File]) -> pa.Table:
+def read_files(folder: Folder, files: Sequence[File], columns: list[str] | None = None) -> pa.Table:
     """Read some files of one table. A column that only some of them have is null for the others."""
-    return pa.concat_tables(overlapped(partial(tables.read, folder), files), promote_options="default")
+    parts = folder.map_reads(partial(tables.read, folder, columns=columns), files)
+    return pa.concat_tables(parts, promote_options="default")
 
 
 def put_merged(outbox: Outbox, files: Sequence[File], rows: pa.Table) -> File:
