@@ -10,7 +10,7 @@ from benchmarks.latency import ROUND_TRIP_SECONDS, distant_bucket
 def corpus():
     """None of these was used to set the estimate's rates."""
     whole = [data("transitions/news.mp4"), data("mot/TUD-Campus.mp4"), *sorted(data("copies").glob("*.1.mp4"))]
-    return sized(whole, [data("clips/other/realshort.mp4")])
+    return sized(whole, sorted(data("motion-masks/videos").glob("ucsd-*"))[:1])
 
 
 def stored_bytes(store):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from flobject_scale.planning.trial import Totals
 from flobject_scale.store.tables import ROW_GROUP
 
-_SHARD_BYTES = 48 * 2**20
+_SHARD_BYTES = 25e6  # what a full task of extraction gives: about a thousand frames
 _TASK_SECONDS = 120  # at most, in a derived table's stage
 _LEAST_TASKS = 4  # unless they would be shorter than the next
 _LEAST_TASK_SECONDS = 2
