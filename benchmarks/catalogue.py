@@ -1,8 +1,7 @@
 """A store of a million sources against one of a thousand, and the files of one long film.
 
 The sources are metadata and shots alone. Their links and column, and nearly all of their frames, objects and index
-blocks, are listed and do not exist, so a step that reads any of them fails. Those blocks are listed with no size,
-as a search from S3 would otherwise ask for 430 GB of room for its copy of them.
+blocks, are listed and do not exist, so a step that reads any of them fails.
 """
 
 import hashlib
@@ -168,7 +167,7 @@ def add_index(work, first, count):
             span = at, min(at + SHARDS_A_BLOCK, stop)
             rows = sum(shard.usable for shard in work.catalogue.shards_in(*span))
             block = (
-                absent(files.place, at, 1, "arrow", span=span)
+                absent(files.place, at, 14 * 10**7, "arrow", span=span)
                 if blocks
                 else IndexBlock(frames, vectors).put(work.outbox, files.place, span)
             )

@@ -51,6 +51,10 @@ class MissingError(UnavailableError):
     """One file does not exist."""
 
 
+# What one input of many can raise, without stopping the others.
+INPUT_ERRORS = (BadInputError, MissingInputError, NotFoundError, UnavailableError)
+
+
 class DamagedStoreError(FlobjectError):
     """A file of the store is not what the log says it is."""
 

@@ -166,6 +166,13 @@ class Index(SettingsSection):
     """A search probes the fewest lists that found this share of the ten nearest frames in trials."""
 
 
+class Search(SettingsSection):
+    """How queries read an index. Not remembered."""
+
+    cache_mb: int = Field(512, ge=1)
+    """Memory in which each process keeps what it has read of indexes in a bucket."""
+
+
 class Columns(SettingsSection):
     """Your own columns. Not remembered, since a store never says what code to run."""
 
@@ -281,6 +288,7 @@ class Settings(SettingsSection):
     features: Features = Features()
     train: Train = Train()
     index: Index = Index()
+    search: Search = Search()
     columns: Columns = Columns()
     align: Align = Align()
     clips: Clips = Clips()

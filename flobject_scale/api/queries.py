@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import cast
 
-import numpy as np
-
 from flobject_scale.arguments import Filters, SearchOptions, checked_filters, has_shot_limits, limits_whole_shots
-from flobject_scale.copies.matching.sightings import Sighting, sightings_of
+from flobject_scale.copies.matching.shortlist import NEIGHBOURS
+from flobject_scale.copies.matching.sightings import Sighting, picture_embeddings, sightings_of
 from flobject_scale.errors import UsageError
 from flobject_scale.media.framing import Query, QueryRegion, blank_query, query_regions, read_query
 from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST
@@ -89,6 +88,11 @@ class Search(SearchOptions):
         return [hit for hit in self._scene_hits(searcher, allowed) if hit.score >= min_score][: self.k]
 
     @property
+    def is_short(self) -> bool:
+        """Whether it aligns no pictures and looks for no object, and so costs little to repeat."""
+        return not (self.rerank or self._is_for_an_object)
+
+    @property
     def _is_for_an_object(self) -> bool:
         return self.box is not None or self.object_id is not None
 
@@ -104,10 +108,15 @@ class Search(SearchOptions):
         if not regions:
             raise blank_query(self.image)
         shortlist = SHORTLIST if self.shortlist is None else self.shortlist
+        by = self.by or searcher.default_by
+        embeddings = picture_embeddings(searcher, picture, by)
+        vectors = [embedding.vector for embedding in embeddings]
+        shots = max(self.k, shortlist) if self.rerank else self.k
+        searcher = searcher.ahead_of(vectors, shots, NEIGHBOURS, by, allowed)
         nearest = searcher.search(regions, self.k, self.by, allowed, self.rerank, shortlist)
         similar_by_shot = {hit.shot: hit for hit in nearest}
         same_picture_hits = []
-        for sighting in self._sightings(searcher, picture, allowed):
+        for sighting in self._enough_of(sightings_of(searcher, picture, embeddings, by, allowed, is_quick=True)):
             [hit] = searcher.hits(sighting.frame, [0])
             similar_hit = similar_by_shot.pop(hit.shot, None)  # a shot is listed only once
             score = similar_hit.score if similar_hit else self._score_of_shot(searcher, regions, sighting.source, hit)
@@ -117,14 +126,13 @@ class Search(SearchOptions):
         sure_ones_first = sorted(best_first(same_picture_hits), key=lambda hit: hit.ambiguous)
         return [*sure_ones_first, *similar_by_shot.values()]
 
-    def _sightings(self, searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Sighting]:
+    def _enough_of(self, sightings: Iterator[Sighting]) -> Iterator[Sighting]:
         """Yield where `match` finds the picture, and stop once `k` of those places have a sure time.
 
         A sighting is a source that shows the picture, with the moment. Its time is ambiguous if other moments look the
         same, as on a fixed camera.
         """
         sure_count = 0
-        sightings = sightings_of(searcher, picture, self.by or searcher.default_by, allowed, is_quick=True)
         for sighting in islice(sightings, max(self.k, _LEAST_SIGHTINGS)):
             yield sighting
             if not sighting.is_ambiguous:

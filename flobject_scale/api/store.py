@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from flobject_scale.arguments import Filters, PathName, PathNames, SearchOptions, checked_filters, listed, optional_path
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.files.storage import Info, absolute
 from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE, TrackFormat
 from flobject_scale.progress import Progress
@@ -591,7 +591,18 @@ class Store:
             shortlist=shortlist,
             min_score=min_score,
         )
-        return self.searching(lambda searcher: search.hits(searcher, filters))
+        filters = checked_filters(filters)
+        return self.searching(lambda searcher: search.hits(searcher, filters), is_short=search.is_short)
+
+    def search_many(self, queries: Iterable[Mapping[str, Any]], **options: Any) -> Iterator[list[Hit] | FlobjectError]:
+        """Yield the hits of each query, in order. The store's workers share the queries, if they are many.
+
+        A query holds keywords of `search`, such as `{"text": "a dog"}`, and `options` are those that all share. A
+        picture that cannot be read, or an unknown object, gives its error in place of hits.
+        """
+        from flobject_scale.api.query_batches import search_many
+
+        return search_many(self, queries, options)
 
     def match(self, query: Query, *, sources: PathNames = ()) -> list[Match]:
         """Return where a clip or a picture is from, best first, or nothing. It is a path, bytes or an array."""
@@ -688,8 +699,11 @@ class Store:
         """The reader that gives the store's latest commit."""
         return Reader(self.folder)
 
-    def searching(self, read: Callable[[Searcher], Result]) -> Result:
-        """Call `read` with a searcher of the current commit. The searcher is reused until the store changes."""
+    def searching(self, read: Callable[[Searcher], Result], *, is_short: bool = False) -> Result:
+        """Call `read` with a searcher of the current commit. The searcher is reused until the store changes.
+
+        A read that `is_short` starts at once, and is made again if the store turns out to have changed.
+        """
         from flobject_scale.cluster.blas import one_blas_thread
         from flobject_scale.search.searcher import Searcher
 
@@ -702,7 +716,7 @@ class Store:
             with one_blas_thread():
                 return read(searcher)
 
-        return self.reader.consistently(through_searcher)
+        return (self.reader.optimistically if is_short else self.reader.consistently)(through_searcher)
 
     def labelled(self, searcher: Searcher) -> LabelledImages:
         """Return the labelled images of a searcher's commit. They are reused for as long as that searcher is."""

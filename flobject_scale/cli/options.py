@@ -80,10 +80,10 @@ def assignments(sets: list[str] | None) -> dict[str, str]:
 
 def open_for_queries(store: Uri, config: Config = None, sets: Sets = None) -> "Store":
     """Open the store for a command that needs no workers."""
-    return _open_for_batches(store, config, sets)
+    return open_for_batches(store, config, sets)
 
 
-def _open_for_batches(
+def open_for_batches(
     store: Uri,
     config: Config = None,
     sets: Sets = None,
@@ -251,7 +251,7 @@ def _with_metrics(command: Command) -> Command:
 
 def with_store_and_workers(command: Command) -> Command:
     """Add the options of a batch command, and pass the store as its first parameter."""
-    return _with_metrics(with_options_of(_open_for_batches)(command))
+    return _with_metrics(with_options_of(open_for_batches)(command))
 
 
 with_store = with_options_of(open_for_queries)

@@ -24,10 +24,10 @@ from flobject_scale.names import MOVABLE
 from flobject_scale.settings import FUNCTIONS, Access, Choices, choices_from
 
 # A job runs in a scratch folder, so paths become absolute. A parameter holds paths if its help calls them one of these.
-_PATH_METAVARS = {"STORE", "SOURCE", "PATH", "DIR", "FILE", "IMAGE", "LIST", "ANNOTATIONS"}
+_PATH_METAVARS = {"STORE", "SOURCE", "PATH", "DIR", "FILE", "FILE.CSV", "IMAGE", "LIST", "ANNOTATIONS"}
 _QUERY_PICTURE = Limit("a picture that goes with a job", 50, "put it where the cluster can read it, or make it smaller")
 _CODE = Limit("a file of code that goes with a job", 10, "install it on the cluster, and write MODULE:NAME")
-_SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "synonyms": CLASS_NAMES}
+_SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "text_list": LIST, "synonyms": CLASS_NAMES}
 
 
 def batch_commands(group: Any) -> dict[tuple[str, ...], Any]:

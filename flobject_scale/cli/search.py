@@ -10,26 +10,30 @@ from typer import Argument, Option, Typer
 
 from flobject_scale.arguments import box_in
 from flobject_scale.cli.options import (
+    Address,
     AsJson,
     Config,
     Sets,
     Uri,
-    open_for_queries,
+    Workers,
+    open_for_batches,
     with_filters,
     with_options_of,
     with_search_options,
 )
 from flobject_scale.cli.show import for_each_input, show_hits
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import FlobjectError, MissingError, UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.api.store import Store
     from flobject_scale.search.searcher import Hit
+    from flobject_scale.settings import Access
 
 app = Typer()
 
 Queries = Annotated[list[str] | None, Argument(metavar="[IMAGE...]", help="Query pictures, or folders of them.")]
 Texts = Annotated[list[str] | None, Option(metavar="WORDS", help="Search by a description; may be repeated.")]
+TextList = Annotated[str | None, Option(metavar="LIST", help="A file of descriptions to search by, one a line.")]
 BoxOption = Annotated[str | None, Option(metavar="X,Y,W,H", help="Search for the object in these pixels of IMAGE.")]
 ObjectIds = Annotated[
     list[str] | None, Option("--object", metavar="ID", help="Search for an object or a track; may be repeated.")
@@ -56,12 +60,16 @@ class Searches(NamedTuple):
 
     def run(self, images: list[str] | None, on_hits: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
         """Search for each query, and call `on_hits` with its name, its hits and the extra column of its kind."""
+        queries = self._queries(images)
+        answers = self.store.search_many((query.arguments for query in queries), **self.options)
 
         def answer(query: _Query) -> None:
-            hits = self.store.search(**query.arguments, **self.options)
+            hits = next(answers)
+            if isinstance(hits, FlobjectError):
+                raise hits
             on_hits(query.name, hits, query.column)
 
-        for_each_input(self._queries(images), answer, "query", as_json)
+        for_each_input(queries, answer, "query", as_json)
 
     def _queries(self, images: list[str] | None) -> list[_Query]:
         """Return a query for each text, object and picture, after checking that the options go together."""
@@ -94,12 +102,33 @@ def _prepare_searches(
     options: dict[str, Any],
     text: Texts = None,
     box: BoxOption = None,
+    text_list: TextList = None,
     objects: ObjectIds = None,
     config: Config = None,
     sets: Sets = None,
+    workers: Workers = None,
+    address: Address = None,
 ) -> Searches:
     """Open the store, and gather the options that `search` and `export hits` share."""
-    return Searches(open_for_queries(store, config, sets), text or [], box, objects or [], options | filters)
+    opened = open_for_batches(store, config, sets, workers=workers, address=address)
+    texts = [*(text or ()), *(_lines_of(text_list, opened.settings().source) if text_list else ())]
+    return Searches(opened, texts, box, objects or [], options | filters)
+
+
+def _lines_of(name: str, access: "Access") -> list[str]:
+    """Return the lines of a text file that are not blank."""
+    from flobject_scale.files.storage import absolute, decoded_text, storage_for
+    from flobject_scale.files.whole_files import LIST, read_whole
+
+    uri = absolute(name)
+    try:
+        content = read_whole(storage_for(uri, access).stat(uri), LIST, access)
+    except MissingError:
+        raise UsageError(f"there is no file {name}; --text-list takes a file with a description on each line") from None
+    lines = [line.strip() for line in decoded_text(content).splitlines() if line.strip()]
+    if not lines:
+        raise UsageError(f"{name} is empty; --text-list takes a file with a description on each line")
+    return lines
 
 
 with_searches = with_options_of(_prepare_searches)

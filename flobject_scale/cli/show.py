@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from typer import Exit
 
 from flobject_scale import logs
-from flobject_scale.errors import BadInputError, MissingInputError, NotFoundError, UnavailableError, UsageError
+from flobject_scale.errors import INPUT_ERRORS, UsageError
 from flobject_scale.progress import clock, printable
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def for_each_input(inputs: Sequence[Input], answer: Callable[[Input], None], jso
     for item in inputs:
         try:
             answer(item)
-        except (BadInputError, MissingInputError, NotFoundError, UnavailableError) as error:
+        except INPUT_ERRORS as error:
             failures.append(error)
             logs.write(f"error: {printable(str(error))}")
             if as_json and len(inputs) > 1:

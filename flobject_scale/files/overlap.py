@@ -1,5 +1,6 @@
 """Making many requests to a storage at once, since each one mostly waits."""
 
+import resource
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -8,6 +9,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REQUESTS_AT_ONCE = 64
+# For a query, which waits for all of them. Each has a connection, and so counts toward the limit on open files.
+SMALL_READS_AT_ONCE = 256 if resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= 1024 else REQUESTS_AT_ONCE
 
 
 def overlapped(

@@ -20,7 +20,7 @@ from flobject_scale.errors import MissingError, StorageError
 from flobject_scale.files import clouds
 from flobject_scale.files.bucket import JOINING_SECONDS, Bucket, bucket_and_prefix, object_info, parts_of
 from flobject_scale.files.key_ranges import Page
-from flobject_scale.files.overlap import REQUESTS_AT_ONCE, overlapped
+from flobject_scale.files.overlap import SMALL_READS_AT_ONCE, overlapped
 from flobject_scale.files.retries import Cause, RequestError, cause_of_status, failure_of, unanswered
 from flobject_scale.files.storage import Info
 
@@ -81,7 +81,7 @@ class S3(Bucket[s3fs.S3FileSystem]):
             use_listings_cache=False,
             skip_instance_cache=True,
             config_kwargs={
-                "max_pool_connections": REQUESTS_AT_ONCE,
+                "max_pool_connections": SMALL_READS_AT_ONCE,
                 "retries": {"total_max_attempts": 1},
                 "read_timeout": None,  # it does not run during an upload, so `_attempt` watches for stalls
                 # Other servers than AWS refuse the checksums that botocore adds. The signature covers the body.

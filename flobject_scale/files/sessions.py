@@ -6,7 +6,7 @@ from typing import Any
 from requests import PreparedRequest, Response, Session
 from requests.adapters import HTTPAdapter
 
-from flobject_scale.files.overlap import REQUESTS_AT_ONCE
+from flobject_scale.files.overlap import SMALL_READS_AT_ONCE
 
 
 class _StreamingAdapter(HTTPAdapter):
@@ -22,7 +22,7 @@ class _StreamingAdapter(HTTPAdapter):
 
 def for_many_requests(session: Session) -> Session:
     """Give a session enough connections for overlapped requests, and make its timeouts mean stalls. Returns it."""
-    adapter = _StreamingAdapter(pool_maxsize=REQUESTS_AT_ONCE)
+    adapter = _StreamingAdapter(pool_maxsize=SMALL_READS_AT_ONCE)
     session.mount("http://", adapter)
     session.mount("https://", adapter)
     return session

@@ -91,7 +91,7 @@ class LabelledImages:
         by = self.settings.features.scene_kind
         encoder = serving_encoder(folder, self.state, self.settings, by)
         if encoder and (file := labelled_index(self.state, encoder)):
-            return encoder, BlockIndex(folder, IndexFiles(LABELLED_INDEX, [file], [], None)), None
+            return encoder, BlockIndex(self.searcher.cache, IndexFiles(LABELLED_INDEX, [file], [], None)), None
         encoder, index = self.searcher.opened(by)
         return encoder, index, self._row_numbers.keys()
 

@@ -21,7 +21,6 @@ class _NearestPart(FrameIndex):
 
     def __init__(self, index: FrameIndex) -> None:
         self._index = index
-        self.files = index.files
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
         found, is_last = self._index.nearest(query, count, allowed, wider)

@@ -134,7 +134,6 @@ class _ScoredIndex(FrameIndex):
         self._min_score = min_score
         self._open_directions = list(description.directions)  # those whose further frames may still score enough
         self._passing: list[Found] = []
-        self.files = index.files
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
         """Return the frames that score enough and that no unseen frame can beat, and whether the search is finished.

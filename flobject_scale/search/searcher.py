@@ -1,5 +1,6 @@
 """Similar scenes, as a chain of steps: encode the query, find the nearest frames, group them by shot, and rerank."""
 
+import copy
 import math
 import posixpath
 import shlex
@@ -23,14 +24,14 @@ from flobject_scale.names import SCENE_KINDS
 from flobject_scale.progress import Progress
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import REPRESENTATIVE, shot_keys
-from flobject_scale.search.index.nearest import BlockIndex, Found, FrameIndex
+from flobject_scale.search.index.nearest import BlockIndex, Found, FrameIndex, IndexSearchedAhead, damaged_index
 from flobject_scale.settings import Choices, Settings
 from flobject_scale.stages.table import Context
-from flobject_scale.store import mirror
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id, source_id_of
 from flobject_scale.store.index_files import IndexFiles, indexed_frames, serving_files, unindexed_frames
 from flobject_scale.store.log import Recipe, State
+from flobject_scale.store.ranges import RangeCache
 
 ANY_FRAME = FrameFilter()
 _MOST_LOOKED_UP = 256  # representatives whose own frames are read, after which a search stops widening
@@ -107,12 +108,34 @@ class Searcher:
         self._indexes: dict[str, tuple[Encoder, FrameIndex]] = {}  # by encoder name
         self._others: dict[str, BlockIndex] = {}  # by recipe key; see `index_of`
         self._opening = threading.Lock()
-        mirror.drop_unlisted(self.folder, self.state.of_kind("index"))
+        self.cache: RangeCache = (
+            earlier.cache if earlier else RangeCache(self.folder, self.settings.search.cache_mb * 10**6)
+        )
+        self.cache.keep_only(self.state.of_kind("index"))
 
     @property
     def default_by(self) -> str:
         """The name of the encoder that serves a search which names none."""
         return default_encoder(self.state, self.settings)
+
+    def ahead_of(
+        self, vectors: Sequence[np.ndarray], k: int, least_frames: int, by: str, allowed: FrameFilter
+    ) -> "Searcher":
+        """Return a searcher that has looked up the vectors of one query together, to save round trips to a bucket.
+
+        It has enough frames for a first try at `k` shots, and `least_frames` at least, with their sources' rows.
+        """
+        encoder, index = self.opened(by)
+        count = max(_shots_to_fetch(encoder, k) * _FRAMES_PER_SHOT, least_frames)
+        searched = IndexSearchedAhead(index, vectors, count, allowed)
+        if self.cache.is_remote:
+            source_ids = []
+            for found, _ in searched.answers:
+                source_ids += list(dict.fromkeys(found.frames["source_id"].astype(str).tolist()))[: k + 1]
+            self.catalogue.read_ahead(source_ids)
+        searcher = copy.copy(self)
+        searcher._indexes = self._indexes | {by: (encoder, searched)}
+        return searcher
 
     def search(
         self, regions: Sequence[QueryRegion], k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int
@@ -158,8 +181,7 @@ class Searcher:
         """
         [array] = encoder.encode(Batch([picture]))
         [vector] = encoder.vectors([array.ravel()])
-        count = max(k, _RESCORED) if encoder.rescores and k > 0 else k
-        distances, frames, arrays = self.nearest_shots(index, vector, count, allowed, grouping)
+        distances, frames, arrays = self.nearest_shots(index, vector, _shots_to_fetch(encoder, k), allowed, grouping)
         scores = (1 / (1 + distances)).tolist() if arrays is None else encoder.similarity(array, list(arrays))
         return best_first(self.hits(frames, scores, allowed))[:k]
 
@@ -218,9 +240,7 @@ class Searcher:
                 files = IndexFiles.of(self.state, recipe.key)
                 if not files.frames:
                     return None
-                index = BlockIndex(self.folder, files)
-                mirror.check_room(self.folder, index.files)
-                self._others[recipe.key] = index
+                self._others[recipe.key] = BlockIndex(self.cache, files)
             return self._others[recipe.key]
 
     def _open(self, by: str) -> tuple[Encoder, FrameIndex]:
@@ -234,11 +254,7 @@ class Searcher:
         if lacking > 0:
             self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
         _, earlier = self._earlier.get(by, (None, None))
-        index = BlockIndex(self.folder, serving_files(self.state, by, encoder.recipe.key), earlier)
-        bytes_to_copy = mirror.check_room(self.folder, index.files)  # from S3; it raises if the disk lacks room
-        if bytes_to_copy:
-            self._progress.note(f"copying up to {bytes_to_copy / 1e6:,.0f} MB of the index to this machine, once")
-        return encoder, index
+        return encoder, BlockIndex(self.cache, serving_files(self.state, by, encoder.recipe.key), earlier)
 
     def hits(self, frames: np.ndarray, scores: Sequence[float], allowed: FrameFilter = ANY_FRAME) -> list[Hit]:
         """Return an index's rows as hits, in their order.
@@ -247,6 +263,8 @@ class Searcher:
         """
         source_ids = frames["source_id"].astype(str).tolist()
         names = self.catalogue.current_names(source_ids)
+        if not names.keys() >= set(source_ids):
+            raise damaged_index(f"{self.folder.uri}/index")
         approximate_ids = self.catalogue.with_key_frames_only(source_ids)
         times = frames[["time", "shot_start", "shot_end"]].tolist()
         hits = []
@@ -305,6 +323,11 @@ def index_command(catalogue: Catalogue, settings: Settings, by: str) -> str | No
         return None
     words = f"index --by {by}" if catalogue.total("usable") else "run SOURCE"
     return f"flobject {words} --store {shlex.quote(catalogue.folder.uri)}"
+
+
+def _shots_to_fetch(encoder: Encoder, k: int) -> int:
+    """Return how many shots to take from an index for `k` hits: more, if the encoder then scores them again."""
+    return max(k, _RESCORED) if encoder.rescores and k > 0 else k
 
 
 def _first_of_each(found: Found, keys: np.ndarray) -> np.ndarray:

@@ -123,6 +123,11 @@ class Catalogue:
         """Return a sum over all shards, such as "frames" or "bytes". `Shard.tally` has the names."""
         return self.shards.total(count)
 
+    def read_ahead(self, source_ids: Collection[str]) -> None:
+        """Fetch at once the pages that lookups of these sources and their frames will need, as far as that is known."""
+        reads = [lambda: self.sources.read_ahead(source_ids), self.shards.read_ahead]
+        self.folder.map_reads(lambda read: read(), reads)
+
     def current_names(self, source_ids: Iterable[str]) -> dict[str, str]:
         """Return the name that results show for each source, by id. An unknown id is left out."""
         names: dict[str, str] = {}
@@ -213,14 +218,16 @@ class Catalogue:
             source = sources.get(source_id_of(wanted_id))
             serials.append(source.serial_at(time_of(wanted_id)) if source else -1)
         shards = self.shards_at(set(serials))
-        rows = []
-        for wanted_id, serial in zip(frame_ids, serials, strict=True):
+
+        def row_of(wanted: tuple[str, int]) -> dict[str, Any]:
+            wanted_id, serial = wanted
             shard = next((shard for shard in shards if serial in range(*shard.span)), None)
             row = tables.find_frame(self.folder, shard.file, wanted_id, tuple(columns)) if shard else None
             if not row:
                 raise NotFoundError("this store has no such frame; its source may have been changed or removed")
-            rows.append(row)
-        return rows
+            return row
+
+        return self.folder.map_reads(row_of, zip(frame_ids, serials, strict=True))
 
     def frames_between(self, source: Source, start: float, end: float, columns: Sequence[str]) -> list[dict[str, Any]]:
         """Return a source's rows of the frames table from one time to another, both included, in order."""

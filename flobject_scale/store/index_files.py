@@ -17,8 +17,8 @@ PORTRAIT_INDEX = "portraits"  # of tracks, by text
 
 FLAT_ROWS = 10_000  # fewer frames need no codes: an exact search of them takes about a millisecond
 COMPACT_BYTES = 128  # of a code of the compact type
-_FRAME_BYTES = 57  # of a frame's row in a block, beside its vector
-_ID_BYTES = 8  # beside each code in a segment
+FRAME_BYTES = 57  # of a frame's row in a block, beside its vector
+ID_BYTES = 8  # beside each code in a segment
 
 
 class IndexFiles(NamedTuple):
@@ -123,8 +123,8 @@ def bytes_a_frame(frames: int, dimensions: int, kind: str) -> tuple[int, int]:
 
     `kind` is the setting `index.type`. A flat or small index scans its vectors, and any other only their short codes.
     """
-    block_bytes = _FRAME_BYTES + 2 * dimensions  # a vector is in half precision
+    block_bytes = FRAME_BYTES + 2 * dimensions  # a vector is in half precision
     if kind == "flat" or frames < FLAT_ROWS:
         return block_bytes, block_bytes
-    code_bytes = _ID_BYTES + (min(dimensions, COMPACT_BYTES) if kind == "compact" else dimensions)
+    code_bytes = ID_BYTES + (min(dimensions, COMPACT_BYTES) if kind == "compact" else dimensions)
     return block_bytes + code_bytes, code_bytes

@@ -20,11 +20,14 @@ from pydantic import BaseModel
 
 from flobject_scale.errors import DamagedStoreError
 from flobject_scale.store import tables
+from flobject_scale.store.caching import file_cache
 from flobject_scale.store.folder import Blob, Folder, Outbox
 from flobject_scale.store.parquet import ParquetReader
 
 PAGE_ROWS = 4096
 _CACHED_BYTES = 160 * 2**20
+_CACHED_FILE_BYTES = 32 * 2**20  # so that other columns of a page take no second request
+_SHORT_TABLE = 4  # pages
 _BATCH_ROWS = 64  # that become Python objects at a time, since a caller often stops early
 _LAST_LETTER = "\U0010ffff"  # a prefix with this after it sorts behind every key that has the prefix
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -109,9 +112,19 @@ class PagedTable(Generic[AnyRow]):
             yield self._as_arrow(changed_rows, columns)
         if not self._paged.pages:
             return
-        for number, wanted in keys_by_page.items():
+
+        def rows_in_page(number: int) -> pa.Table:
             page = self._stored_page(number, columns)
-            yield page.filter(pc.is_in(page[self._key], pa.array(wanted)))
+            return page.filter(pc.is_in(page[self._key], pa.array(keys_by_page[number])))
+
+        yield from self._folder.map_reads(rows_in_page, keys_by_page)
+
+    def read_ahead(self, keys: Iterable[str] | None = None) -> None:
+        """Fetch the pages that have these keys, for lookups that will follow. With None, those of a short table."""
+        if keys is None:
+            keys = self._first_keys if self._page_count <= _SHORT_TABLE else ()
+        numbers = set(map(self._page_of, keys)) if self._paged.pages else ()
+        self._folder.map_reads(lambda number: self._stored_page(number, [self._key]), numbers)
 
     def starting_with(self, prefixes: Collection[str]) -> Iterator[AnyRow]:
         """Yield the rows whose keys start with any of these prefixes, which are all of one length."""
@@ -251,10 +264,16 @@ class PagedTable(Generic[AnyRow]):
 
 @cached(LRUCache(_CACHED_BYTES, getsizeof=pa.Table.get_total_buffer_size), lock=threading.Lock())
 def _read_page(folder: Folder, page: Page, columns: tuple[str, ...]) -> pa.Table:
-    """Read some columns of a page, from its spare copy if it is damaged."""
+    """Read some columns of a page."""
+    return ParquetReader.of(_fetch_page(folder, page)).read(columns).replace_schema_metadata()
+
+
+@cached(file_cache(_CACHED_FILE_BYTES, len), lock=threading.Lock())
+def _fetch_page(folder: Folder, page: Page) -> bytes:
+    """Return a page's file, or its spare copy if it is damaged."""
     for copy in (page, page.spare):
         with suppress(DamagedStoreError):
-            return ParquetReader.of(folder.fetch(copy)).read(columns).replace_schema_metadata()
+            return folder.fetch(copy)
     raise DamagedStoreError(f"{folder.uri}/{page.path} and its spare are damaged; restore one from a copy of the store")
 
 

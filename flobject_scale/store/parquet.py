@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from flobject_scale.files.overlap import overlapped
 from flobject_scale.files.storage import RangeFile
 
 _LARGEST_GAP = 8192  # bytes between two columns that are fetched along with them, to save a request
@@ -50,11 +51,12 @@ class RangeParquetReader(ParquetReader):
 
 
 class _Prefetcher:
-    """Answers a read that lies within an expected range by fetching all of that range, once."""
+    """Answers a read that lies within an expected range by fetching all of those ranges, at once."""
 
     def __init__(self, read_range: Callable[[int, int], bytes]) -> None:
         self._read_range = read_range
-        self._expected: dict[tuple[int, int], bytes] = {}  # empty until it is fetched
+        self._expected: list[tuple[int, int]] = []
+        self._fetched: list[bytes] = []
 
     def expect(self, ranges: Iterator[tuple[int, int]]) -> None:
         """Announce the (start, stop) byte ranges of the coming reads, in order. Close ones are joined into one."""
@@ -63,15 +65,15 @@ class _Prefetcher:
             if joined and start - joined[-1][1] <= _LARGEST_GAP:
                 start = joined.pop()[0]
             joined.append((start, stop))
-        self._expected = dict.fromkeys(joined, b"")
+        self._expected = joined
+        self._fetched = []
 
     def read(self, start: int, stop: int) -> bytes:
-        """Return a range of bytes. The first read within an expected range fetches all of that range."""
-        for range_start, range_stop in self._expected:
+        """Return a range of bytes."""
+        for number, (range_start, range_stop) in enumerate(self._expected):
             if range_start <= start and stop <= range_stop:
-                data = self._expected[range_start, range_stop] or self._read_range(range_start, range_stop)
-                self._expected[range_start, range_stop] = data
-                return data[start - range_start : stop - range_start]
+                self._fetched = self._fetched or overlapped(lambda bounds: self._read_range(*bounds), self._expected)
+                return self._fetched[number][start - range_start : stop - range_start]
         return self._read_range(start, stop)
 
 

@@ -1,10 +1,12 @@
 """Reading a store while a writer may be at work."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from flobject_scale.errors import DamagedStoreError, MissingError, UsageError
+from flobject_scale.errors import DamagedStoreError, FlobjectError, MissingError, UsageError
+from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Blob, Folder
@@ -69,6 +71,26 @@ class Reader:
                 if newest.state.length == catalogue.state.length:
                     raise
                 catalogue = newest
+
+    def optimistically(self, read: Callable[[Catalogue], Result]) -> Result:
+        """Like `consistently`, for a short read in a bucket: look for a newer commit meanwhile, and not beforehand.
+
+        If there is one, the result is discarded and that commit is read.
+        """
+        known = self._known
+        if known and is_in_bucket(self._folder.uri):
+            with ThreadPoolExecutor(1) as thread:
+                newest = thread.submit(self.catalogue)
+                try:
+                    result = read(known.catalogue)
+                    if newest.result() is known.catalogue:
+                        return result
+                except DamagedStoreError:
+                    pass  # the store may have moved on since that look
+                except FlobjectError:
+                    if newest.result() is known.catalogue:
+                        raise
+        return self.consistently(read)
 
     def _record(self, number: int) -> bytes | None:
         """Return the bytes of a log record, or None if it does not exist."""

@@ -50,6 +50,8 @@ FRAMES = pa.schema(
 )
 
 _CACHED_GROUPS = 64  # about 100 MB, or 4,000 pictures: labelled images are asked for again and again
+_LIGHT_COLUMNS = ("frame_id", "time", "shot_start", "shot_end", "blank", "moving", "width", "height")
+_TAIL_BYTES = 2**18  # enough for the footer of a full frames file
 ID_LENGTH = 32  # of a source's id, with which its frames' ids begin
 
 
@@ -110,44 +112,66 @@ def is_of(table: pa.Table, wanted: pa.Array) -> np.ndarray:
 
 def find_frame(folder: Folder, file: Blob, frame_id: str, columns: tuple[str, ...]) -> dict[str, Any] | None:
     """Return some columns of one frame's row in a frames file, or None if the file does not have it."""
-    for group, (lowest, highest) in enumerate(_id_ranges(folder, file)):
-        if lowest <= frame_id <= highest:
-            row = _rows_by_id(folder, file, group).get(frame_id)
-            if row is not None:
-                return _cached_group(folder, file, group, columns).slice(row, 1).to_pylist()[0]
-    return None
+    rows = frames_between(folder, file, frame_id, frame_id, columns)
+    return {name: rows[0][name] for name in columns if name in rows[0]} if rows else None
 
 
 def frames_between(folder: Folder, file: Blob, first: str, last: str, columns: tuple[str, ...]) -> list[dict[str, Any]]:
     """Return `frame_id` and some columns of the rows whose ids are from `first` to `last`, both included."""
-    rows: list[dict[str, Any]] = []
-    for group, (lowest, highest) in enumerate(_id_ranges(folder, file)):
-        if lowest <= last and first <= highest:
-            positions = _rows_by_id(folder, file, group)
-            frame_ids = [frame_id for frame_id in positions if first <= frame_id <= last]
-            wanted = pa.array([positions[frame_id] for frame_id in frame_ids], pa.int32())
-            values = _cached_group(folder, file, group, columns).take(wanted).to_pylist()
-            rows += (row | {"frame_id": frame_id} for frame_id, row in zip(frame_ids, values, strict=True))
-    return rows
+    ranges = enumerate(_id_ranges(folder, file))
+    groups = [group for group, (lowest, highest) in ranges if lowest <= last and first <= highest]
+    heavy = tuple(name for name in columns if name not in _LIGHT_COLUMNS)
+    if heavy and len(groups) == 1:  # its rows are almost surely wanted, so one round trip does for both parts
+        reads = [partial(_light_columns, folder, file, *groups), partial(_cached_group, folder, file, *groups, heavy)]
+        folder.map_reads(lambda read: read(), reads)
+
+    def rows_in(group: int) -> list[dict[str, Any]]:
+        light = _light_columns(folder, file, group)
+        positions = [row for row, frame_id in enumerate(light["frame_id"]) if first <= frame_id <= last]
+        names = [name for name in ("frame_id", *columns) if name in light]
+        rows = [{name: light[name][position] for name in names} for position in positions]
+        if heavy and rows:
+            table = _cached_group(folder, file, group, heavy)
+            for row, position in zip(rows, positions, strict=True):
+                row.update({name: table[name][position].as_py() for name in table.column_names})
+        return rows
+
+    return [row for rows in folder.map_reads(rows_in, groups) for row in rows]
 
 
 @lru_cache(maxsize=256)
 def _id_ranges(folder: Folder, file: Blob) -> list[tuple[str, str]]:
     """Return the lowest and highest `frame_id` of each row group, from the file's footer."""
-    with _opened(folder, file) as parquet:
+    with _opened(folder, file, keeps_footer=True) as parquet:
         columns = (parquet.metadata.row_group(group).column(0) for group in range(parquet.metadata.num_row_groups))
         return [(column.statistics.min, column.statistics.max) for column in columns]
 
 
 @lru_cache(maxsize=1024)
-def _rows_by_id(folder: Folder, file: Blob, group: int) -> dict[str, int]:
-    """Return the position of each frame in a row group, by `frame_id`."""
-    return {key: row for row, key in enumerate(read_group(folder, file, group, ["frame_id"])[0].to_pylist())}
+def _light_columns(folder: Folder, file: Blob, group: int) -> dict[str, list[Any]]:
+    """Return a row group's small columns, which come in one request and serve most lookups."""
+    with _opened(folder, file, keeps_footer=True) as parquet:
+        return parquet.read_group(group, _LIGHT_COLUMNS).to_pydict()
 
 
 @lru_cache(maxsize=_CACHED_GROUPS)
 def _cached_group(folder: Folder, file: Blob, group: int, columns: tuple[str, ...]) -> pa.Table:
-    return read_group(folder, file, group, columns)
+    with _opened(folder, file, keeps_footer=True) as parquet:
+        return parquet.read_group(group, columns)
+
+
+@lru_cache(maxsize=_CACHED_GROUPS)
+def _tail(folder: Folder, file: Blob) -> bytes:
+    """Return the end of a file, which has its footer."""
+    return folder.storage.read(f"{folder.uri}/{file.path}", max(file.size - _TAIL_BYTES, 0), file.size)
+
+
+def _read_range(folder: Folder, file: Blob, keeps_footer: bool, start: int, stop: int) -> bytes:
+    """Return a range of a file's bytes. With `keeps_footer`, one near the end comes from a cache."""
+    tail_start = max(file.size - _TAIL_BYTES, 0)
+    if keeps_footer and start >= tail_start:
+        return _tail(folder, file)[start - tail_start : stop - tail_start]
+    return folder.storage.read(f"{folder.uri}/{file.path}", start, stop)
 
 
 def read_rows(
@@ -180,11 +204,11 @@ def footer(folder: Folder, file: Blob) -> dict[bytes, bytes]:
 
 
 @contextmanager
-def _opened(folder: Folder, file: Blob) -> Iterator[ParquetReader]:
+def _opened(folder: Folder, file: Blob, *, keeps_footer: bool = False) -> Iterator[ParquetReader]:
     """Open a Parquet file for reading parts of it. A failure in the block is reported as damage to the store."""
     try:
         if is_in_bucket(folder.uri):
-            yield RangeParquetReader(partial(folder.storage.read, f"{folder.uri}/{file.path}"), file.size)
+            yield RangeParquetReader(partial(_read_range, folder, file, keeps_footer), file.size)
         else:
             yield ParquetReader(folder.open(file))
     except MissingError:

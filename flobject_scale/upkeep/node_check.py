@@ -22,7 +22,8 @@ from flobject_scale.locks import making
 from flobject_scale.settings import Access, Settings
 from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.folder import Outbox
+from flobject_scale.store.folder import Folder, Outbox
+from flobject_scale.store.reader import Reader
 from flobject_scale.store.weight_files import StoredWeights, offer
 
 # Results depend on these, and a mixed cluster would make them depend on which node had which task.
@@ -104,6 +105,19 @@ def check_exporting_node(settings: Settings, manifest: str, sources: list[Info])
         _check_sources(sources, settings)
         if not storage_for(manifest, settings.store).find([manifest]):
             raise FlobjectError(f"it does not see {manifest}; {_advice_for(manifest)}")
+    except FlobjectError as error:
+        raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
+
+
+def check_searching_node(folder: Folder, settings: Settings, expected: dict[str, str], pictures: list[Info]) -> None:
+    """Raise, naming this node, unless it has the `expected` versions and can read the store and the query pictures."""
+    try:
+        _check_libraries(versions(settings), expected)
+        _check_sources(pictures, settings)
+        try:
+            Reader(folder).state()
+        except FlobjectError as error:
+            raise FlobjectError(f"it cannot read the store ({error}); {_advice_for(folder.uri)}") from None
     except FlobjectError as error:
         raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
 

@@ -7,7 +7,6 @@ from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.labels.label_rows import hand_on_labels
 from flobject_scale.labels.lookups import index_labelled
 from flobject_scale.stages.work import Work
-from flobject_scale.store import mirror
 from flobject_scale.store.digests import first_file
 from flobject_scale.store.entries import Source, serials_of
 from flobject_scale.store.index_files import IndexFiles
@@ -39,12 +38,11 @@ def _keep_as_stills(work: Work, pair_ids: Iterable[str]) -> None:
 
 
 def _clear_traces(work: Work, sources: Sequence[Source]) -> None:
-    """After a removal, clear the sources from damaged copies and the local cache, and learn from labels again.
+    """After a removal, clear the sources from damaged copies, and learn from labels again.
 
     What cannot be cleared is noted. This runs even if nothing was removed, so repeating a killed command finishes it.
     """
     damaged.scrub(work, sources)
-    mirror.drop_unlisted(work.folder, work.state.of_kind("index"))
     pipeline.update(work, "detector")
     index_labelled(work)
     serials = serials_of(sources)
@@ -52,7 +50,4 @@ def _clear_traces(work: Work, sources: Sequence[Source]) -> None:
     if any(segment.covers_any(serials) for segment in segments):
         work.progress.note("the index keeps short codes of the frames, which match nothing, until `flobject compact`")
     if is_in_bucket(work.folder.uri):
-        work.progress.note(
-            "if the bucket keeps old versions, their pictures are still in those; "
-            "another machine drops its copy of the index at its next search"
-        )
+        work.progress.note("if the bucket keeps old versions, their pictures are still in those")

@@ -161,7 +161,7 @@ def _warm_up(store: Store) -> None:
     picture = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
     for ask in (
         lambda: store.search(picture, 1, rerank=True, shortlist=1),
-        lambda: store.search(text="a picture", k=1),
+        lambda: store.search(text="a picture", k=1, min_score=1),  # nothing fits, so the search does not widen
         lambda: store.analyze(picture),
         lambda: store.detect(picture),
     ):

@@ -18,7 +18,6 @@ from flobject_scale.cli.packing import packed
 from flobject_scale.cluster.session import session
 from flobject_scale.errors import FlobjectError, StorageError, UsageError
 from flobject_scale.job import NEEDS
-from flobject_scale.store import mirror
 from tests.support.films import scenery
 from tests.support.stores import FLOBJECT, quick_store
 
@@ -128,16 +127,6 @@ def test_a_full_temporary_folder_is_named_when_a_job_is_packed(tmp_path):
     (tmp_path / NEEDS).symlink_to("/dev/full")
     with pytest.raises(StorageError, match=f"{tempfile.gettempdir()} is full; .* TMPDIR"):
         packed(COMMANDS["run"], ["run", "films", "--store=store"], tmp_path)
-
-
-def full_file(*_):
-    return open("/dev/full", "wb")
-
-
-def test_a_cache_that_fills_during_a_copy_is_named(reference, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "open", full_file, raising=False)
-    with pytest.raises(StorageError, match=f"{tmp_path} is full; .* XDG_CACHE_HOME"):
-        mirror._copy(reference.folder, reference.reader.state().of_kind("index")[0], tmp_path / "copy")
 
 
 def test_ray_is_not_started_in_a_nearly_full_folder(monkeypatch):

@@ -8,9 +8,13 @@ import subprocess
 import sys
 import threading
 import urllib.request
+from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
+from flobject_scale.media import jpeg
+from tests.support.films import scenery
 from tests.support.nodes import ray_cluster
 from tests.support.prometheus import samples
 from tests.support.s3 import KEYS, proxy, upload
@@ -177,3 +181,15 @@ def test_a_wrong_token_is_refused(cluster):
     assert result.returncode == 1
     assert "RAY_AUTH_TOKEN" in result.stderr
     assert result.stderr.count("\n") == 1
+
+
+def test_a_batch_of_searches_gives_the_hits_of_single_ones(cluster, reference, s3, bucket, tmp_path):
+    for seed in range(5):
+        (tmp_path / f"{seed}.jpg").write_bytes(jpeg.encode(scenery(seed), 90))
+    pictures = upload(s3, tmp_path, bucket, "queries")
+    store = quick_store(upload(s3, Path(reference.folder.uri), bucket, "store"))
+    cluster.tell("have 1")
+    result = submit(cluster, "--json", "--", "search", pictures, "-k", "2", "--store", store.folder.uri)
+    assert result.returncode == 0, result.stderr
+    expected = [[asdict(hit) for hit in store.search(f"{pictures}/{seed}.jpg", k=2)] for seed in range(5)]
+    assert [json.loads(line)["hits"] for line in result.stdout.splitlines()] == expected

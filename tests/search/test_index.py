@@ -2,16 +2,23 @@
 
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from flobject_scale.errors import DamagedStoreError, StorageError
+from flobject_scale.errors import DamagedStoreError
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index import building, segments
-from flobject_scale.store.index_files import IndexFiles
-from tests.support.s3 import upload
+from flobject_scale.search.index import building, codes, segments
+from flobject_scale.search.index.block_reader import BlockReader
+from flobject_scale.search.index.blocks import REPRESENTATIVE, IndexBlock
+from flobject_scale.search.index.segment_reader import SegmentReader
+from flobject_scale.settings import Access
+from flobject_scale.store.folder import Folder, Outbox
+from flobject_scale.store.index_files import IndexFiles, serving_files
+from flobject_scale.store.ranges import RangeCache
+from flobject_scale.store.writer import Writer
+from tests.support.s3 import proxy, upload
 from tests.support.stores import quick_store, traces
 from tests.support.vectors import add_vectors, film_name
 
@@ -142,17 +149,124 @@ def test_an_interrupted_build_keeps_its_work(tmp_path, monkeypatch, module, step
     assert recall(store) >= 0.95
 
 
-def test_an_index_in_s3_is_copied_once_checked_and_let_go(built, s3, bucket, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    uri, [segment] = upload(s3, Path(built.folder.uri), bucket, "store"), files_of(built).segments
-    with monkeypatch.context() as full:
-        full.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-        with pytest.raises(StorageError, match="point XDG_CACHE_HOME at a larger disk"):
-            nearest(quick_store(uri), QUERIES[0])
-    first = nearest(quick_store(uri), QUERIES[0])
-    quick_store(uri).folder.write(segment.path, bytes(segment.size))
-    np.testing.assert_array_equal(nearest(quick_store(uri), QUERIES[0]), first)
-    [copy] = tmp_path.glob("flobject/*/*")
-    copy.unlink()
-    with pytest.raises(DamagedStoreError):
-        nearest(quick_store(uri), QUERIES[0])
+def test_an_interrupted_change_of_quantizer_leaves_an_index_that_answers(store, monkeypatch):
+    monkeypatch.setattr(segments, "_encode", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        quick_store(store.folder.uri, index__type="ivf").index()
+    [segment] = files_of(store).segments
+    assert segment.recipe != files_of(store).quantizer.sha256
+    assert recall(store) >= 0.95
+
+
+@pytest.mark.parametrize("rows", [20, 3000])  # FAISS writes the sizes of few lists as another kind of table
+def test_a_segment_gives_what_faiss_finds_in_the_whole_file(built, tmp_path, rows):
+    quantizer = files_of(built).quantizer
+    content = codes.encoded(built.folder.fetch(quantizer), [(VECTORS[:rows], np.arange(rows))])
+    folder = Folder(str(tmp_path), Access())
+    segment = Outbox(folder, 0).put("index/gist", "faiss", content, notes=quantizer.notes)
+    whole = codes.loaded(content)
+    codes.faiss.extract_index_ivf(whole).nprobe = quantizer.notes["probes"]
+    expected = [ids[ids >= 0].tolist() for query in QUERIES for ids in whole.search(query[None], 10)[1]]
+    found = SegmentReader(RangeCache(folder, 10**6), [segment], None).nearest(QUERIES, 10)
+    assert [ids.tolist() for ids in found] == expected
+
+
+def test_queries_get_the_same_answers_together_as_alone(built):
+    index = built.searching(lambda searcher: searcher.opened("gist")[1])
+    together = [found.frames.tolist() for found, _ in index.nearest_to_each(QUERIES, 80, FrameFilter())]
+    assert together == [index.nearest(query, 80, FrameFilter())[0].frames.tolist() for query in QUERIES]
+
+
+@pytest.fixture
+def server(s3):
+    with proxy(s3.meta.endpoint_url) as server:
+        yield server
+
+
+@pytest.fixture
+def remote(built, s3, bucket, server, monkeypatch):
+    """The store in S3. Its files are small, so pages are too, and no gap is read along."""
+    monkeypatch.setattr("flobject_scale.store.ranges._PAGE", 512)
+    monkeypatch.setattr("flobject_scale.store.ranges.REQUEST_BYTES", 0)
+    return quick_store(upload(s3, Path(built.folder.uri), bucket, "store"), store__endpoint_url=server.url)
+
+
+def index_requests(server):
+    return [request for request in server.requests if "/index/" in request[1]]
+
+
+@pytest.mark.parametrize("options", [{}, {"sources": [film_name(7)], "start": 88}])
+def test_an_index_in_s3_answers_as_on_disk(built, remote, options):
+    np.testing.assert_array_equal(nearest(remote, QUERIES[0], **options), nearest(built, QUERIES[0], **options))
+
+
+def test_a_query_reads_a_small_part_of_an_index_in_s3_and_only_once(remote, server):
+    nearest(remote, QUERIES[0])
+    bounds = [header.removeprefix("bytes=").split("-") for _, _, header, _ in index_requests(server) if header]
+    files = files_of(remote)
+    assert (
+        sum(int(last) - int(first) for first, last in bounds) < sum(f.size for f in files.blocks + files.segments) / 8
+    )
+    server.requests.clear()
+    nearest(remote, QUERIES[0])
+    assert index_requests(server) == []
+
+
+def test_a_cache_stays_within_its_bound_while_a_scan_reads_more(built, remote):
+    store = quick_store(remote.folder.uri, search__cache_mb=1)
+    np.testing.assert_array_equal(nearest(store, QUERIES[0], 13_000), nearest(built, QUERIES[0], 13_000))
+    assert store.searching(lambda searcher: searcher.cache.size) <= 10**6
+
+
+def test_rows_of_any_block_are_found_from_the_layout_of_one(bucket, server):
+    folder = Folder(f"s3://{bucket}/store", Access(endpoint_url=server.url))
+    blocks = []
+    for rows in (4001, 3002, 5007):
+        frames = np.zeros(rows, REPRESENTATIVE)
+        frames["time"] = np.arange(rows)
+        blocks.append(IndexBlock(frames, np.float16(VECTORS[:rows, :7]), np.uint8(RANDOM.integers(99, size=(rows, 3)))))
+    files = [block.put(Outbox(folder, 0), "index/gist", (n, n + 1)) for n, block in enumerate(blocks)]
+    segment = files[0].model_copy(update={"span": (0, 3)})
+    reader = BlockReader(RangeCache(folder, 10**6), IndexFiles("index/gist", files, [segment], None))
+    reader.open()
+    server.requests.clear()
+    read = [block.take(rows) for _, rows, block in reader.read((file, np.array([3000])) for file in files[1:])]
+    expected = [block.take([3000]) for block in blocks[1:]]
+    np.testing.assert_equal([block.columns for block in read], [block.columns for block in expected])
+    assert len(server.requests) == 2
+
+
+def test_a_query_survives_a_writer_that_deletes_its_files(remote):
+    nearest(remote, QUERIES[1])
+    commits = []
+
+    def read(searcher):
+        commits.append(searcher.state.length)
+        if len(commits) == 1:
+            quick_store(remote.folder.uri).remove(film_name(7))
+        return searcher.opened("gist")[1].nearest(VECTORS[750], 10, FrameFilter())[0]
+
+    assert remote.searching(read, is_short=True).distances[0] > 0  # the frame itself has gone
+
+
+def test_a_short_read_sees_a_commit_made_before_it(built, remote):
+    nearest(remote, QUERIES[0])
+    with Writer(remote.folder) as writer:
+        writer.commit(drop=files_of(built).segments)
+    assert remote.searching(lambda searcher: serving_files(searcher.state, "gist").segments, is_short=True) == []
+
+
+@pytest.mark.parametrize("kind", ["segments", "blocks"])
+@pytest.mark.parametrize("damage", ["missing", "cut short", "garbled", "garbled within"])
+def test_a_damaged_file_in_s3_is_reported_as_such(remote, kind, damage):
+    file = getattr(files_of(remote), kind)[0]
+    content = remote.folder.fetch(file)
+    kept = files_of(remote).quantizer.size + 8192 if kind == "segments" else 4096  # what says where the rest is
+    noise = np.random.default_rng(0).bytes(file.size)
+    if damage == "missing":
+        remote.folder.delete(file.path)
+    else:
+        damaged = {"cut short": content[:kept], "garbled": noise}
+        remote.folder.write(file.path, damaged.get(damage, content[:kept] + noise[kept:-4096] + content[-4096:]))
+    with pytest.raises(DamagedStoreError, match="flobject verify"):
+        nearest(remote, VECTORS[5])

@@ -35,6 +35,19 @@ def test_a_query_loses_its_bars(reference):
     assert barred.score == pytest.approx(plain.score, abs=0.1)
 
 
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_batch_gives_what_single_queries_do_in_their_order(reference, tmp_path, workers):
+    pictures = [scenery(seed) for seed in range(6)]
+    pictures.insert(4, np.zeros((90, 90, 3), np.uint8))
+    for number, picture in enumerate(pictures):
+        (tmp_path / f"{number}.jpg").write_bytes(jpeg.encode(picture, 90))
+    paths = sorted(tmp_path.iterdir())
+    store = open_store(reference.folder.uri, workers=workers, quiet=True)
+    answers = list(store.search_many(({"image": path} for path in paths), k=3))
+    assert isinstance(answers.pop(4), BadInputError)
+    assert answers == [reference.search(path, k=3) for path in paths if path.stem != "4"]
+
+
 def test_a_blank_query_is_refused(reference):
     with pytest.raises(BadInputError, match="blank"):
         reference.search(np.zeros((90, 90, 3), np.uint8))

@@ -241,10 +241,10 @@ def test_codes_that_are_fitted_to_foreign_queries_find_their_largest_products():
     points = unit(random.normal(size=(4000, 24)) @ mixing + 8).astype(np.float16)
     queries = unit(random.normal(size=(350, 200)) * away)
     quantizer = codes.train(points, len(points), "compact", 0.95, queries[:300])
-    index = codes._loaded(codes.encoded(quantizer.data, [(points, np.arange(len(points)))]))
+    index = codes.loaded(codes.encoded(quantizer.data, [(points, np.arange(len(points)))]))
     inverted = codes.faiss.extract_index_ivf(index)
     inverted.nprobe = quantizer.notes["probes"]
-    found = inverted.search(codes._reduced(index, queries[300:]), quantizer.notes["rescored"])[1]
+    found = inverted.search(codes.reduced(index, queries[300:]), quantizer.notes["rescored"])[1]
     exact = np.argsort(-queries[300:] @ points.T.astype(np.float32))[:, :10]
     assert np.mean(list(map(np.isin, exact, found))) > 0.92
     assert quantizer.notes["probes"] < quantizer.notes["lists"] / 2

@@ -47,6 +47,7 @@ def frames_of(source_ids, length):
         "frame_id": [frame_id(key, time) for key in source_ids for time in range(length)],
         **dict.fromkeys(("time", "shot_start", "shot_end"), times),
         "image": [jpeg.encode(np.zeros((16, 16, 3), np.uint8), 50)] * len(times),
+        **dict.fromkeys(("width", "height"), [16] * len(times)),
         "crop": [[0.0, 0.0, 1.0, 1.0]] * len(times),
         **dict.fromkeys(("blank", "moving"), times < 0),
     }

@@ -31,17 +31,6 @@ def test_no_picture_is_left_among_the_damaged_copies(store, corpus):
     assert len(pq.read_table(copy)) == 30
 
 
-def test_no_vector_is_left_in_the_copy_of_an_index_in_s3(bucket, corpus, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("flobject_scale.search.index.blocks._MAPPED_BYTES", 1)
-    store = quick_store(f"s3://{bucket}/store")
-    store.run(corpus)
-    [hit] = store.search(scenery(2), k=1)
-    assert traces([hit.source_id.encode()], tmp_path / "flobject")
-    store.remove(corpus / "clip2.mp4")
-    assert list(tmp_path.glob("flobject/*/*")) == []
-
-
 @pytest.mark.parametrize("is_a_source_too", [False, True])
 def test_an_image_goes_from_the_pairs_that_it_is_second_in(tmp_path, is_a_source_too):
     for name, picture in zip("ab", shot(1, 2), strict=True):

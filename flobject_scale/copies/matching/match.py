@@ -16,7 +16,7 @@ from flobject_scale.copies.matching.footage import Footage
 from flobject_scale.copies.matching.placements import Placement, merge_placements, strongest
 from flobject_scale.copies.matching.placing import MARGIN, WIDE_MARGIN, place_near_anchor
 from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes
-from flobject_scale.copies.matching.sightings import sightings_of
+from flobject_scale.copies.matching.sightings import picture_embeddings, sightings_of
 from flobject_scale.copies.matching.trials import Trials
 from flobject_scale.copies.matching.turns import turns_with_a_match
 from flobject_scale.errors import BadInputError, MissingError, MissingInputError
@@ -110,7 +110,9 @@ def _match_picture(searcher: Searcher, picture: np.ndarray, allowed: FrameFilter
     """Yield one match for each source that shows a picture, upright or rotated."""
     matched_sources = set()
     for quarters in _turns_to_try(searcher, {0.0: picture}, allowed):
-        for sighting in sightings_of(searcher, turned(picture, quarters), searcher.default_by, allowed):
+        view = turned(picture, quarters)
+        embeddings = picture_embeddings(searcher, view, searcher.default_by)
+        for sighting in sightings_of(searcher, view, embeddings, searcher.default_by, allowed):
             if sighting.source.source_id in matched_sources:
                 continue
             matched_sources.add(sighting.source.source_id)

@@ -1,8 +1,9 @@
 """Hough voting: the nearest stored frames of a query's frames vote for a source and an offset in time."""
 
+import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -11,14 +12,14 @@ import numpy as np
 from flobject_scale.copies.matching.embeddings import QueryEmbedding
 from flobject_scale.media import jpeg
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index.nearest import FrameIndex
+from flobject_scale.search.index.nearest import FrameIndex, IndexSearchedAhead
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import GreyImage, Registration, from_box, register
 
 # For each embedding, at a breadth of 1
-_NEIGHBOURS = 32
+NEIGHBOURS = 32
 _MIN_SOURCES = 4
 
 _MAX_SEARCHES = 3  # of the index, for one embedding to reach enough sources
@@ -31,6 +32,7 @@ _MATCHED_WEIGHT = 0.5  # for the votes of a frame that has a match already; it m
 _RETRY_WEIGHT = 0.6  # for each further offset in one source
 _SPAN_SLACK = 0.1  # seconds
 
+_COMPARED_COLUMNS = ("crop", "image")
 _SURE_AGREEMENT = 0.7
 _MAX_ANCHOR_TRIES = 3  # of frames, that are registered for one candidate
 
@@ -42,6 +44,11 @@ class Vote(NamedTuple):
     embedding: int  # its number in `HoughVotes.embeddings`
     time: float  # of the stored frame; NaN for a still
     distance: float = 0
+
+    @property
+    def stored_time(self) -> float:
+        """The stored frame's time, which is 0 for a still."""
+        return 0.0 if math.isnan(self.time) else self.time
 
 
 class Candidate(NamedTuple):
@@ -98,10 +105,9 @@ class HoughVotes:
         frame can have several embeddings, such as its mirror image's. It does not vote for a source in which it has
         already been found.
         """
-        self._neighbours = [
-            _find_neighbours(self._index, embedding.vector, self._allowed, self._breadth)
-            for embedding in self.embeddings
-        ]
+        vectors = [embedding.vector for embedding in self.embeddings]
+        index = IndexSearchedAhead(self._index, vectors, NEIGHBOURS * self._breadth, self._allowed, self._breadth)
+        self._neighbours = [_find_neighbours(index, vector, self._allowed, self._breadth) for vector in vectors]
         nearest_by_time = defaultdict[float, float](lambda: np.inf)
         for embedding, neighbours in zip(self.embeddings, self._neighbours, strict=True):
             nearest = neighbours.distances.min(initial=np.inf)
@@ -142,6 +148,12 @@ class HoughVotes:
             self._remove_votes_near(source_id, self._offset(candidate.votes[0]))
             if self._votes[source_id]:
                 heappush(queue, queue_entry(self._best_offset(source_id)))
+
+    def preview(self) -> Iterator[Candidate]:
+        """Yield the `candidates` as they will come if none matches, and leave their votes in place."""
+        twin = copy.copy(self)
+        twin._votes = self._votes.copy()
+        return twin.candidates()
 
     def mark_matched(self, source_id: str, start: float, end: float) -> None:
         """Record that a span of the query is in a source. Its frames stop voting for that one, and count for less."""
@@ -192,8 +204,8 @@ class HoughVotes:
         guess = None
         for vote in _votes_to_verify(candidate)[:max_tries]:
             embedding = self.embeddings[vote.embedding]
-            time = float(np.nan_to_num(vote.time))  # a still's NaN becomes 0
-            [row] = catalogue.frames([frame_id(candidate.source_id, time)], ("crop", "image"))
+            time = vote.stored_time
+            [row] = catalogue.frames([frame_id(candidate.source_id, time)], _COMPARED_COLUMNS)
             query = embedding.grey_image()
             stored = GreyImage(jpeg.decode(row["image"]), Box(*row["crop"]))
             registration = register(query, stored)
@@ -230,8 +242,13 @@ class HoughVotes:
 
     def _offset(self, vote: Vote) -> float:
         """Return the stored frame's time minus the query frame's. A still is at time 0."""
-        stored_time = 0 if math.isnan(vote.time) else vote.time
-        return stored_time - self.embeddings[vote.embedding].time
+        return vote.stored_time - self.embeddings[vote.embedding].time
+
+
+def fetch_best_frames(catalogue: Catalogue, candidates: Iterable[Candidate]) -> None:
+    """Read each candidate's best-voted frame, all at once, so that `anchors_for` finds it in the cache."""
+    frame_ids = [frame_id(candidate.source_id, candidate.votes[0].stored_time) for candidate in candidates]
+    catalogue.frames(frame_ids, _COMPARED_COLUMNS)
 
 
 def _votes_to_verify(candidate: Candidate) -> list[Vote]:
@@ -253,11 +270,11 @@ def _find_neighbours(index: FrameIndex, vector: np.ndarray, allowed: FrameFilter
     """
     for attempt in range(_MAX_SEARCHES):
         factor = breadth * _WIDENING**attempt
-        nearest, is_exhaustive = index.nearest(vector.astype(np.float32), _NEIGHBOURS * factor, allowed, factor)
+        nearest, is_exhaustive = index.nearest(vector.astype(np.float32), NEIGHBOURS * factor, allowed, factor)
         _, first_of_each_source = np.unique(nearest.frames["source_id"], return_index=True)
         if is_exhaustive or len(first_of_each_source) >= _MIN_SOURCES * breadth:
             break
-    count = _NEIGHBOURS * breadth
+    count = NEIGHBOURS * breadth
     top = np.arange(min(len(nearest.frames), count))
     kept = np.union1d(top, np.sort(first_of_each_source)[:count]).astype(int)
     has_all_sources = is_exhaustive and len(first_of_each_source) <= count

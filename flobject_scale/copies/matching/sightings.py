@@ -1,14 +1,15 @@
 """Find the sources that show a picture, and when. `match` and `search` both take their answer from here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.copies.matching.embeddings import query_embeddings
+from flobject_scale.copies.matching.embeddings import QueryEmbedding, query_embeddings
 from flobject_scale.copies.matching.exact_frame import Decoding
 from flobject_scale.copies.matching.moments import Moment, moment_of
-from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes, Vote
+from flobject_scale.copies.matching.shortlist import Anchor, Candidate, HoughVotes, Vote, fetch_best_frames
 from flobject_scale.copies.matching.trials import Trials
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import FRAME
@@ -49,17 +50,40 @@ class Sighting(NamedTuple):
         return bool(allowed.allows(self.frame).all())
 
 
+def picture_embeddings(searcher: Searcher, picture: np.ndarray, by: str) -> list[QueryEmbedding]:
+    """Return the vectors by which a picture is looked up in the index `by`."""
+    encoder, _ = searcher.opened(by)
+    return query_embeddings(encoder, searcher.settings, {0.0: (picture, Box())})
+
+
 def sightings_of(
-    searcher: Searcher, picture: np.ndarray, by: str, allowed: FrameFilter, *, is_quick: bool = False
+    searcher: Searcher,
+    picture: np.ndarray,
+    embeddings: Sequence[QueryEmbedding],
+    by: str,
+    allowed: FrameFilter,
+    *,
+    is_quick: bool = False,
 ) -> Iterator[Sighting]:
     """Return the sources that show a picture, likeliest first, among those that the index `by` suggests.
 
-    A quick look gives up sooner where no descriptor is close, and then decodes no video.
+    `embeddings` are its `picture_embeddings`. A quick look gives up sooner where no descriptor is close, and then
+    decodes no video.
     """
-    encoder, index = searcher.opened(by)
-    voting = HoughVotes(query_embeddings(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed)
+    _, index = searcher.opened(by)
+    voting = HoughVotes(embeddings, index, allowed)
+    if searcher.cache.is_remote:
+        fetch_best_frames(searcher.catalogue, _first_candidates(voting, by, is_quick=is_quick))
     verified = _verify_candidates(searcher, picture, voting, by, is_quick=is_quick)
     return _allowed_sightings(searcher.catalogue, verified, allowed)
+
+
+def _first_candidates(voting: HoughVotes, by: str, *, is_quick: bool) -> Iterator[Candidate]:
+    """Yield the candidates that will be tried even if none of them shows the picture."""
+    for misses, candidate in enumerate(islice(voting.preview(), _PATIENCE)):
+        if is_quick and misses >= _QUICK_PATIENCE and not _is_close(voting, candidate.votes[0], by):
+            return
+        yield candidate
 
 
 def _verify_candidates(

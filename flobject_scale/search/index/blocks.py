@@ -1,4 +1,4 @@
-"""An index's blocks: which frame each vector is, and the vector in half precision. They are memory-mapped Arrow files.
+"""An index's blocks: which frame each vector is, and the vector in half precision. They are Arrow files.
 
 A removed frame leaves a tombstone, a row of zeros, so that the others keep their numbers.
 """
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.encoding import stored_arrays
-from flobject_scale.store import mirror, tables
+from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.legacy.indexes import ConvertedBlock
@@ -21,7 +21,7 @@ FRAME = np.dtype([("source_id", "S32"), ("time", "f8"), ("shot_start", "f8"), ("
 REPRESENTATIVE = np.dtype([*FRAME.descr, ("first", "f8"), ("last", "f8")])  # of the frames that it stands for
 TRACK = np.dtype([*REPRESENTATIVE.descr, ("track_id", "S64")])  # the stored frame nearest to its portrait, and its span
 _RECORDS_BY_SIZE = {dtype.itemsize: dtype for dtype in (FRAME, REPRESENTATIVE, TRACK)}
-_MAPPED_BYTES = 2**24  # a smaller file is read whole, and so is checked against the log
+_SMALL_BYTES = 2**24
 
 
 class IndexBlock:
@@ -37,24 +37,18 @@ class IndexBlock:
         self.arrays = arrays
 
     @classmethod
-    def open(cls, folder: Folder, file: File) -> Self:
-        """Open a block for searching. A large file is memory-mapped, and a small one is read whole."""
-        if isinstance(file, ConvertedBlock):  # of an older format of store
-            table, vectors, arrays = file.columns(folder)
-            return cls(frames_in(table), vectors, arrays)
-        source = mirror.mapped(folder, file, pa.memory_map) if is_mapped(file) else folder.fetch(file)
-        return cls._decoded(folder, file, source)
-
-    @classmethod
     def read(cls, folder: Folder, file: File) -> Self:
         """Read a whole block into memory, checked against the log."""
-        return cls._decoded(folder, file, folder.fetch(file))
+        if isinstance(file, ConvertedBlock):
+            table, vectors, arrays = file.columns(folder)
+            return cls(frames_in(table), vectors, arrays)
+        return cls.decoded(folder, file, folder.fetch(file))
 
     @classmethod
-    def _decoded(cls, folder: Folder, file: File, source: pa.NativeFile | bytes) -> Self:
-        """Parse an Arrow file that `put` wrote, without copying its data. `folder` and `file` name it in an error."""
+    def decoded(cls, folder: Folder, file: File, content: bytes | np.ndarray) -> Self:
+        """Parse an Arrow file that `put` wrote, without reading its rows. `folder` and `file` name it in an error."""
         try:
-            frame_column, *list_columns = pa.ipc.open_file(source).get_batch(0).columns
+            frame_column, *list_columns = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0).columns
         except (OSError, pa.ArrowException):
             raise folder.damage(file, "damaged") from None
         dtype = _RECORDS_BY_SIZE[frame_column.type.byte_width]
@@ -87,7 +81,7 @@ class IndexBlock:
     @classmethod
     def joined(cls, blocks: Iterable["IndexBlock"]) -> Self:
         """Concatenate the rows of several blocks."""
-        parts_by_column = zip(*(block._columns for block in blocks), strict=True)
+        parts_by_column = zip(*(block.columns for block in blocks), strict=True)
         return cls(*map(np.concatenate, parts_by_column))
 
     @property
@@ -97,12 +91,12 @@ class IndexBlock:
 
     def take(self, rows: np.ndarray) -> Self:
         """Return a block of some rows, given by their numbers or by a mask."""
-        return type(self)(*(column[rows] for column in self._columns))
+        return type(self)(*(column[rows] for column in self.columns))
 
     def without(self, source_ids: Sequence[str]) -> Self:
         """Return a copy in which those sources' rows are tombstones."""
         is_removed = np.isin(self.frames["source_id"], as_ids(source_ids))
-        columns = [column.copy() for column in self._columns]
+        columns = [column.copy() for column in self.columns]
         for column in columns:
             column[is_removed] = np.zeros((), column.dtype)
         return type(self)(*columns)
@@ -120,7 +114,7 @@ class IndexBlock:
 
     def _encoded(self) -> bytes:
         """Return an Arrow file of one batch. Each frame is its record's raw bytes, and each matrix row is a list."""
-        frames, *matrices = self._columns
+        frames, *matrices = self.columns
         columns = [pa.Array.from_buffers(pa.binary(frames.itemsize), len(frames), [None, pa.py_buffer(frames)])]
         columns += [pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]) for matrix in matrices]
         batch = pa.record_batch(columns, ["frame", "vector", "array"][: len(columns)])
@@ -130,15 +124,20 @@ class IndexBlock:
         return sink.getvalue().to_pybytes()
 
     @property
-    def _columns(self) -> list[np.ndarray]:
+    def columns(self) -> list[np.ndarray]:
         if self.arrays is None:
             return [self.frames, self.vectors]
         return [self.frames, self.vectors, self.arrays]
 
 
-def is_mapped(file: File) -> bool:
-    """Tell whether a block's file is large enough to be memory-mapped, and not read whole."""
-    return file.size >= _MAPPED_BYTES
+def is_small(file: File) -> bool:
+    """Tell whether a block is small enough to be read whole for a search."""
+    return file.size < _SMALL_BYTES
+
+
+def is_converted(file: File) -> bool:
+    """Tell whether a block is of an older format of store, and so can only be read whole."""
+    return isinstance(file, ConvertedBlock)
 
 
 def read_frame_columns(folder: Folder, shard: Shard) -> pa.Table:

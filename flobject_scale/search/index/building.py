@@ -9,7 +9,6 @@ from flobject_scale.search.index.blocks import BLOCK_ROWS, IndexBlock
 from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.runner import Stage, running
 from flobject_scale.stages.work import Work, runs_of, timed
-from flobject_scale.store import mirror
 from flobject_scale.store.entries import Shard, Source, serials_of
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.index_files import IndexFiles, read_only_files, span_of
@@ -37,7 +36,6 @@ def update_indexes(work: Work) -> None:
         if replaced or work.state.indexes.get(by) != key:
             work.commit(drop=replaced, indexes=work.state.indexes | {by: key})
     retire_recipes(work)
-    mirror.drop_unlisted(work.folder, work.state.of_kind("index"))
 
 
 def index_shards(work: Work, since: int) -> None:

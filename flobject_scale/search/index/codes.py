@@ -1,13 +1,12 @@
 """An index's short codes, in FAISS. One coarse quantizer serves the store, and the codes are kept in a few segments."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import faiss
 import numpy as np
 
-from flobject_scale.store import mirror
-from flobject_scale.store.folder import File, Folder, Notes
+from flobject_scale.store.folder import Notes
 from flobject_scale.store.index_files import COMPACT_BYTES
 
 ROW_BITS = 20  # a vector's id is its block's first serial, and then its row there
@@ -73,7 +72,7 @@ def train(sample: np.ndarray, rows: int, kind: str, recall: float, foreign: np.n
 
 def encoded(quantizer: bytes, parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> bytes:
     """Code vectors with a quantizer, and return the segment's file. Each part is (n, d) vectors and their (n,) ids."""
-    index = _loaded(quantizer)
+    index = loaded(quantizer)
     for vectors, ids in parts:
         _add(index, vectors, ids)
     return faiss.serialize_index(index).tobytes()
@@ -81,56 +80,11 @@ def encoded(quantizer: bytes, parts: Iterable[tuple[np.ndarray, np.ndarray]]) ->
 
 def merged(segments: Iterable[bytes]) -> bytes:
     """Merge the files of several segments of one quantizer into one file."""
-    indexes = map(_loaded, segments)
+    indexes = map(loaded, segments)
     first = next(indexes)
     for other in indexes:
         first.merge_from(other, 0)
     return faiss.serialize_index(first).tobytes()
-
-
-class Segments:
-    """Memory-mapped segments of one quantizer. A query is assigned to its lists once, for all of them."""
-
-    def __init__(self, folder: Folder, files: Sequence[File]) -> None:
-        self._indexes = [open_index(folder, file) for file in files]
-        self._inverted = [faiss.extract_index_ivf(index) for index in self._indexes]
-        self._lists = int(files[0].notes["lists"] or 0)
-        self._probes = int(files[0].notes["probes"] or 0)
-
-    def nearest(self, query: np.ndarray, count: int, widening: float = 1) -> np.ndarray:
-        """Return the ids of up to `count` codes that are nearest to a (d,) query, in no order.
-
-        `widening` multiplies the tuned number of inverted lists to probe.
-        """
-        point = _reduced(self._indexes[0], query[None])
-        probes = min(round(self._probes * widening), self._lists)
-        centroid_distances, lists = self._inverted[0].quantizer.search(point, probes)
-
-        distances = np.empty((len(self._inverted), count), np.float32)  # a row for each segment
-        ids = np.empty(distances.shape, np.int64)
-        parameters = faiss.SearchParametersIVF(nprobe=probes)
-        for number, inverted in enumerate(self._inverted):
-            inverted.search_preassigned_c(
-                1,  # queries
-                faiss.swig_ptr(point),
-                count,
-                faiss.swig_ptr(lists),
-                faiss.swig_ptr(centroid_distances),
-                faiss.swig_ptr(distances[number]),
-                faiss.swig_ptr(ids[number]),
-                False,  # store_pairs
-                parameters,
-            )
-        best = ids[0] if len(ids) == 1 else ids.ravel()[np.argpartition(distances.ravel(), count)[:count]]
-        return best[best >= 0]  # FAISS pads with -1
-
-
-def open_index(folder: Folder, file: File) -> faiss.Index:
-    """Memory-map a segment's file as a FAISS index."""
-    try:
-        return mirror.mapped(folder, file, lambda path: faiss.read_index(path, faiss.IO_FLAG_MMAP_IFC))
-    except RuntimeError:
-        raise folder.damage(file, "damaged") from None
 
 
 def as_float32(vectors: np.ndarray) -> np.ndarray:
@@ -157,7 +111,7 @@ def _trained_index_for_queries(points: np.ndarray, queries: np.ndarray, lists: i
     In place of PCA, vectors are shortened by a projection that suits these (m, d) typical queries.
     """
     inverted = faiss.index_factory(code_bytes, f"IVF{lists},SQ8")
-    # The projection has two halves. Stored vectors keep the first, and `_reduced` takes the second for a query.
+    # The projection has two halves. Stored vectors keep the first, and `reduced` takes the second for a query.
     first_half = faiss.RemapDimensionsTransform(2 * code_bytes, code_bytes, False)
     index = faiss.IndexPreTransform(first_half, inverted)
     index.prepend_transform(_projections(points, queries, code_bytes))
@@ -207,7 +161,7 @@ def _projections(points: np.ndarray, queries: np.ndarray, width: int) -> faiss.L
     return transform
 
 
-def _reduced(index: faiss.Index, queries: np.ndarray) -> np.ndarray:
+def reduced(index: faiss.Index, queries: np.ndarray) -> np.ndarray:
     """Project (n, d) queries into the space of the index's inverted lists."""
     if not isinstance(index, faiss.IndexPreTransform):
         return queries
@@ -216,7 +170,8 @@ def _reduced(index: faiss.Index, queries: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(projected[:, -index.index.d :])
 
 
-def _loaded(data: bytes) -> faiss.Index:
+def loaded(data: bytes) -> faiss.Index:
+    """Parse a quantizer's or a segment's file."""
     return faiss.deserialize_index(np.frombuffer(data, np.uint8))
 
 
@@ -234,7 +189,7 @@ def _tuned(index: faiss.Index, sample: np.ndarray, trials: np.ndarray, recall: f
     """
     inverted = faiss.extract_index_ivf(index)
     lists = inverted.nlist
-    reduced_trials = _reduced(index, trials)
+    reduced_trials = reduced(index, trials)
     # Recall goes by distance and not by row, as a corpus may hold the same picture many times.
     neighbour_radii = _last_neighbour_distances(sample, trials) * _TIE
 

@@ -6,7 +6,6 @@ Such an index lies in `index/ENCODER/`. Each of its shards is a whole FAISS inde
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.store import mirror
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import State
 
@@ -35,10 +34,7 @@ class ConvertedBlock(File, frozen=True):
         """Decode the FAISS index to (n, d) float16 vectors, undoing its PCA if it has one."""
         import faiss  # only a search needs it
 
-        try:
-            index = mirror.mapped(folder, self, faiss.read_index)
-        except RuntimeError:
-            raise folder.damage(self, "damaged") from None
+        index = faiss.deserialize_index(np.frombuffer(folder.fetch(self), np.uint8))
         pca = None
         codes = index
         if isinstance(index, faiss.IndexPreTransform):
