@@ -1,12 +1,13 @@
 """Running a batch command for real or against simulated workers, and measuring it."""
 
 import pickle
-import resource
+import re
 import time
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, wraps
+from pathlib import Path
 from unittest import mock
 
 from benchmarks.simulation.clock import Clock
@@ -86,7 +87,7 @@ def simulate(bucket, uri, name, command, simulated, workers, conditions, setting
         busy_seconds=cluster.busy_seconds,
         tasks=cluster.tasks,
         driver_cpu_seconds=cpu_seconds,
-        driver_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        driver_bytes=_peak_bytes(),
         written_bytes=simulated.ask(_bytes_written) - written_before + uploaded,
         added_bytes=_kept_bytes(uri) - kept_before,
         requests=len(requests),
@@ -124,6 +125,11 @@ def _made_up_on_the_driver(module, name, clock, simulated):
         return pickle.loads(result)
 
     return mock.patch.object(module, name, made_up)
+
+
+def _peak_bytes():
+    """This process's peak resident memory. `getrusage` would count its parent's too."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def _kept_bytes(uri):

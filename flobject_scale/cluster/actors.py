@@ -28,6 +28,7 @@ _MOST_GATHERING_SECONDS = 2.0
 _BACKGROUND_SECONDS = 300  # that an outer loop's tasks go on starting, while their results cannot be committed
 _STRAGGLING = 2  # times the median of recent tasks
 _RECENT_TASKS = 1000
+_JUDGING_SECONDS = 1.0  # between looks for stragglers
 
 
 class _Wishes(NamedTuple):
@@ -52,6 +53,8 @@ class _Stream:
     results: list = field(default_factory=list)
     error: BaseException | None = None
     recent_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_TASKS))
+    stragglers: list["_Assignment"] = field(default_factory=list)  # that wait for a backup
+    judged_at: float = -math.inf
 
     @property
     def waiting(self) -> int:
@@ -96,7 +99,6 @@ class RayPool(Pool):
         self._assignments: dict[Worker, _Assignment] = {}  # oldest first
         self._has_started = False
         self._has_repeated_tasks = False
-        self._backed_up_at = -math.inf
 
     @property
     def peak(self) -> int:
@@ -271,18 +273,18 @@ class RayPool(Pool):
         """Match the workers to the demand, and give each idle one a task. Inner streams and lost tasks go first."""
         self._fleet.follow(self._demand())
         for stream in reversed(self._streams):
-            if stream.waiting:
-                for worker in self._idle_workers(stream, stream.waiting):
-                    self._assign(stream.next_assignment(), worker)
-        if self._streams and time.monotonic() > self._backed_up_at + 1:
-            self._backed_up_at = time.monotonic()
-            self._back_up_stragglers(self._streams[-1])
+            for worker in self._idle_workers(stream, stream.waiting):
+                self._assign(stream.next_assignment(), worker)
+            if stream is self._streams[-1]:
+                self._back_up_stragglers(stream)
         metrics.TASKS_WAITING.set(sum(stream.waiting for stream in self._streams))
         metrics.WORKERS_READY.set(self._fleet.ready())
         metrics.WORKERS_BUSY.set(len(self._assignments))
 
     def _idle_workers(self, stream: _Stream, count: int) -> Iterator[Worker]:
         """Yield up to `count` idle workers that suit a stream. The caller must give each a task."""
+        if not count:
+            return
         fleet = self._fleet
         places = fleet.nodes.places(self._cpu_needs(stream.wishes))
         count = int(min(count, fleet.most_workers - len(self._assignments)))
@@ -306,14 +308,16 @@ class RayPool(Pool):
         may_back_up = self._fleet.can_grow and least_seconds and not stream.wishes.kept_workers
         if not may_back_up or stream.waiting or stream.error or not stream.recent_seconds:
             return
-        started_before = time.monotonic() - max(least_seconds, _STRAGGLING * median(stream.recent_seconds))
-        stragglers = deque(
-            assignment
-            for assignment in stream.running
-            if len(assignment.workers) == 1 and assignment.workers[0].active_at < started_before
-        )
+        now = time.monotonic()
+        if now > stream.judged_at + _JUDGING_SECONDS:
+            stream.judged_at = now
+            started_before = now - max(least_seconds, _STRAGGLING * median(stream.recent_seconds))
+            without_backups = (assignment for assignment in stream.running if len(assignment.workers) == 1)
+            stream.stragglers = [one for one in without_backups if one.workers[0].active_at < started_before]
+        stragglers = deque(assignment for assignment in stream.stragglers if assignment in stream.running)
         for worker in self._idle_workers(stream, len(stragglers)):
             self._assign(stragglers.popleft(), worker)
+        stream.stragglers = list(stragglers)
 
     def _collect(self, timeout: float) -> None:
         """Take in the replies of workers, after waiting up to `timeout` seconds for one. An overdue worker is lost."""

@@ -65,21 +65,25 @@ class Catalogue:
         return record, freed
 
     def with_names(self, sources: Iterable[Source], new: Iterable[Name] = ()) -> list[CatalogueRow]:
-        """Return the rows to put for changed sources: themselves, and their names, which repeat some of their fields.
+        """Return the rows to put for changed sources: themselves, and `names_of` them."""
+        sources = list(sources)
+        return [*sources, *self.names_of(sources, new)]
+
+    def names_of(self, sources: Sequence[Source], new: Iterable[Name] = ()) -> list[Name]:
+        """Return the rows of changed sources' names, which repeat some of their fields.
 
         A row in `new` is used in place of the stored row of that name.
         """
-        sources = list(sources)
         rows = {row.name: row for row in new}
         rows |= self.names.get_many(name for source in sources for name in source.names if name not in rows)
-        return [*sources, *(rows[name].with_source(source) for source in sources for name in source.names)]
+        return [rows[name].with_source(source) for source in sources for name in source.names]
 
     def contents_of(self, sources: Collection[Source]) -> tuple[list[Content], list[Content]]:
         """Return the rows of the contents table to put, and those to delete, when these sources are committed.
 
         Only a source that is new, or whose content key has changed, needs a row. It is a twin if its key is taken.
         """
-        stored = self.sources.get_many(source.source_id for source in sources)
+        stored = self.sources.get_existing(source.source_id for source in sources)
         changed = []
         outdated = []
         for source in sources:
@@ -88,7 +92,7 @@ class Catalogue:
                 changed.append(source)
                 if old:
                     outdated.append(old)
-        taken_keys = set(self.contents.get_many(source.content for source in changed))
+        taken_keys = set(self.contents.get_existing(source.content for source in changed))
         new_rows = []
         for source in changed:
             new_rows.append(Content.of(source, is_twin=source.content in taken_keys))
@@ -261,7 +265,7 @@ def _rows_by_table(
             wanted[TroubledName][row.key] = None
     for row in put:
         wanted[type(row)][row.key] = row
-        if isinstance(row, Name):
+        if type(row) in (Name, TroubledName):  # `isinstance` is slow on these classes
             is_trouble = row.outcome != "done" or row.gone
             wanted[TroubledName][row.key] = TroubledName(**dict(row)) if is_trouble else None
     return wanted

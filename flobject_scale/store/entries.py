@@ -1,6 +1,7 @@
 """The rows of a store's catalogue: its sources, their names and contents, and the shards that hold their frames."""
 
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
@@ -30,7 +31,7 @@ class Counts(BaseModel, frozen=True):
 def summed(parts: Iterable[Any]) -> dict[str, Any]:
     """Return the sum of each of the `COUNTS` over some receipts or shards."""
     parts = list(parts)
-    return {name: sum(getattr(part, name) for part in parts) for name in COUNTS}
+    return {name: sum(map(attrgetter(name), parts)) for name in COUNTS}
 
 
 class Receipt(Counts, frozen=True):
@@ -133,10 +134,9 @@ class Source(CatalogueRow, frozen=True):
     @property
     def reason(self) -> str:
         """Why its extraction failed or is partial, or "". A skipped piece's reason comes before any other."""
-        for receipt in sorted(self.receipts, key=lambda receipt: receipt.outcome != "skipped"):
-            if receipt.reason:
-                return receipt.reason
-        return "no frame could be decoded" if self.outcome == "quarantined" else ""
+        if explained := [receipt for receipt in self.receipts if receipt.reason]:
+            return min(explained, key=lambda receipt: receipt.outcome != "skipped").reason
+        return "no frame could be decoded" if not self.frames and self.outcome == "quarantined" else ""
 
 
 class Name(CatalogueRow, frozen=True):

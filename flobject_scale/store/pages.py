@@ -6,13 +6,15 @@ A table is a run of Parquet pages, plus the changes that the log has recorded si
 import math
 import threading
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from itertools import compress, islice
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache, cached
@@ -28,11 +30,17 @@ PAGE_ROWS = 4096
 _CACHED_BYTES = 160 * 2**20
 _CACHED_FILE_BYTES = 32 * 2**20  # so that other columns of a page take no second request
 _SHORT_TABLE = 4  # pages
+_HASHED_KEYS = 2**25  # at 8 bytes each
+_PAGES_AT_ONCE = 32
 _BATCH_ROWS = 64  # that become Python objects at a time, since a caller often stops early
 _LAST_LETTER = "\U0010ffff"  # a prefix with this after it sorts behind every key that has the prefix
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 Changes = dict[str, dict[str, Any] | None]  # rows by key; None deletes
+Result = TypeVar("Result")
+
+_key_hashes = LRUCache[str, np.ndarray](_HASHED_KEYS, getsizeof=len)  # by the page's path
+_key_hashes_lock = threading.Lock()
 
 
 class CatalogueRow(BaseModel, frozen=True):
@@ -117,7 +125,48 @@ class PagedTable(Generic[AnyRow]):
             page = self._stored_page(number, columns)
             return page.filter(pc.is_in(page[self._key], pa.array(keys_by_page[number])))
 
-        yield from self._folder.map_reads(rows_in_page, keys_by_page)
+        yield from self._map_pages(rows_in_page, keys_by_page, first_batch=_PAGES_AT_ONCE)
+
+    def get_existing(self, keys: Iterable[str]) -> dict[str, AnyRow]:
+        """Like `get_many`, for keys of which most are new. Hashes of the pages' keys rule those out.
+
+        A run's new keys fall all over a table, so each of its commits would otherwise read every page.
+        """
+        changed = []
+        keys_by_page = defaultdict(list)
+        for key in keys:
+            if key in self._paged.changes:
+                changed.append(key)
+            elif self._paged.pages:
+                keys_by_page[self._page_of(key)].append(key)
+        pages = {number: self._paged.pages[number] for number in keys_by_page}
+        unseen = [page for page in pages.values() if page.path not in _key_hashes]
+        self._folder.map_reads(self._hashes_in, unseen)
+        possible = []
+        for number, wanted in keys_by_page.items():
+            stored = self._hashes_in(pages[number])
+            hashes = _hashes_of(wanted)
+            possible += compress(wanted, stored[np.searchsorted(stored[:-1], hashes)] == hashes)
+        return self.get_many([*changed, *possible])
+
+    def _hashes_in(self, page: Page) -> np.ndarray:
+        """Return the sorted hashes of a page's keys."""
+        with _key_hashes_lock:
+            hashes = _key_hashes.get(page.path)
+        return _remember_keys(page, _read_page(self._folder, page, (self._key,))[0]) if hashes is None else hashes
+
+    def _map_pages(
+        self, function: Callable[[int], Result], numbers: Iterable[int], first_batch: int = 1
+    ) -> Iterator[Result]:
+        """Map a function that reads a page over some pages' numbers, in order.
+
+        They go in batches that double in size, so a caller that stops early has not paid for many more.
+        """
+        numbers = iter(numbers)
+        size = first_batch
+        while batch := list(islice(numbers, size)):
+            yield from self._folder.map_reads(function, batch)
+            size = min(2 * size, _PAGES_AT_ONCE)
 
     def read_ahead(self, keys: Iterable[str] | None = None) -> None:
         """Fetch the pages that have these keys, for lookups that will follow. With None, those of a short table."""
@@ -132,21 +181,20 @@ class PagedTable(Generic[AnyRow]):
         for prefix in prefixes:
             for number in self._pages_with(prefix):
                 by_page[number].append(prefix)
-        for number, wanted in by_page.items():
-            page = self._current_page(number, None)
+        pages = self._map_pages(lambda number: self._current_page(number, None), by_page, _PAGES_AT_ONCE)
+        for page, wanted in zip(pages, by_page.values(), strict=True):
             starts = pc.utf8_slice_codeunits(page[self._key], 0, len(wanted[0]))
             yield from self.rows_in(page.filter(pc.is_in(starts, pa.array(wanted))))
 
     def scan(self, prefix: str = "", columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Yield the rows whose keys have a prefix, in order and a page at a time. `columns` starts with the key."""
-        for number in self._pages_with(prefix):
-            page = self._current_page(number, columns)
+        for page in self._map_pages(lambda number: self._current_page(number, columns), self._pages_with(prefix)):
             yield page.filter(pc.starts_with(page[self._key], prefix)) if prefix else page
 
     def rows(self, start: str = "") -> Iterator[AnyRow]:
         """Yield the rows from a key on, in order."""
-        for number in range(self._page_of(start), self._page_count):
-            page = self._current_page(number, None)
+        numbers = range(self._page_of(start), self._page_count)
+        for page in self._map_pages(lambda number: self._current_page(number, None), numbers):
             for batch in page.filter(pc.greater_equal(page[self._key], start)).to_batches(_BATCH_ROWS):
                 yield from self.rows_in(batch)
 
@@ -169,19 +217,19 @@ class PagedTable(Generic[AnyRow]):
 
         Returns the changes that make a difference, the table's totals after them, and the rows that they replace.
         """
-        stored = self.get_many(new)
+        stored = self.get_existing(new)
         changes = Changes()
-        totals = Counter(self._paged.totals)
+        totals = defaultdict(int, self._paged.totals)
         replaced = []
         for key, row in new.items():
             old = stored.get(key)
-            if row == old:
+            if row is old or (old and row == old):
                 continue
             changes[key] = row.model_dump(mode="json") if row else None
             if row:
-                totals.update({"rows": 1, **row.tally()})
+                _add_to(totals, row, 1)
             if old:
-                totals.subtract({"rows": 1, **old.tally()})
+                _add_to(totals, old, -1)
                 replaced.append(old)
         return changes, {name: count for name, count in totals.items() if count}, replaced
 
@@ -190,18 +238,21 @@ class PagedTable(Generic[AnyRow]):
 
         A page that has grown too long is split evenly, and one that has become empty is dropped.
         """
-        changed_pages = set(map(self._page_of, self._paged.changes))
+        changed_pages = [number for number in range(self._page_count) if self._changed_keys_in(number)]
+        rewritten = self._map_pages(partial(self._rewrite_page, outbox), changed_pages, _PAGES_AT_ONCE)
+        successors = dict(zip(changed_pages, rewritten, strict=True))
         pages = list[Page]()
         for number in range(self._page_count):
-            if number not in changed_pages:
-                pages += self._paged.pages[number : number + 1]  # nothing, if the table has no page yet
-                continue
-            rows = self._current_page(number, None)
-            if len(rows):
-                part_count = math.ceil(len(rows) / PAGE_ROWS)
-                step = math.ceil(len(rows) / part_count)
-                pages += [self._write_page(outbox, rows.slice(start, step)) for start in range(0, len(rows), step)]
+            pages += successors.get(number, self._paged.pages[number : number + 1])  # the table may have no page yet
         return tuple(pages)
+
+    def _rewrite_page(self, outbox: Outbox, number: int) -> list[Page]:
+        """Write a page with its pending changes, as so many pages as it now needs."""
+        rows = self._current_page(number, None)
+        if not len(rows):
+            return []
+        step = math.ceil(len(rows) / math.ceil(len(rows) / PAGE_ROWS))
+        return [self._write_page(outbox, rows.slice(start, step)) for start in range(0, len(rows), step)]
 
     def _write_page(self, outbox: Outbox, rows: pa.Table) -> Page:
         """Write sorted rows as one page, with a spare copy from which a damaged page can be restored."""
@@ -209,6 +260,7 @@ class PagedTable(Generic[AnyRow]):
         file = outbox.put(self._kind.place, "parquet", data)
         page = Page(path=file.path, size=file.size, sha256=file.sha256, first=rows[self._key][0].as_py())
         outbox.folder.write(page.spare.path, data)
+        _remember_keys(page, rows[self._key])
         return page
 
     @property
@@ -233,15 +285,19 @@ class PagedTable(Generic[AnyRow]):
         """The keys that have pending changes in the log, in order."""
         return sorted(self._paged.changes)
 
+    def _changed_keys_in(self, number: int) -> list[str]:
+        """Return the keys with pending changes that fall within a page, in order."""
+        start = bisect_left(self._changed_keys, number, key=self._page_of)
+        stop = bisect_left(self._changed_keys, number + 1, key=self._page_of)
+        return self._changed_keys[start:stop]
+
     def _current_page(self, number: int, columns: Sequence[str] | None) -> pa.Table:
         """Return a page's rows in order, with the pending changes that fall within it applied.
 
         Pending changes are those that the log has recorded since the page was written. None deletes a row.
         """
         page = self._stored_page(number, columns) if self._paged.pages else self._as_arrow([], columns)
-        start = bisect_left(self._changed_keys, number, key=self._page_of)
-        stop = bisect_left(self._changed_keys, number + 1, key=self._page_of)
-        changed_keys = self._changed_keys[start:stop]
+        changed_keys = self._changed_keys_in(number)
         if not changed_keys:
             return page
         changes = [self._paged.changes[key] for key in changed_keys]
@@ -260,6 +316,25 @@ class PagedTable(Generic[AnyRow]):
     def _as_arrow(self, rows: list[dict[str, Any]], columns: Sequence[str] | None) -> pa.Table:
         """Convert rows as the log has them to an Arrow table with those columns, or with all."""
         return pa.Table.from_pylist(rows, pa.schema(map(self._schema.field, columns or self._schema.names)))
+
+
+def _add_to(totals: dict[str, int], row: CatalogueRow, sign: int) -> None:
+    """Add a row to its table's running totals, or with a sign of -1 take it out."""
+    totals["rows"] += sign
+    for name, count in row.tally().items():
+        totals[name] += sign * count
+
+
+def _hashes_of(keys: list[str]) -> np.ndarray:
+    return np.fromiter(map(hash, keys), np.int64, len(keys))
+
+
+def _remember_keys(page: Page, keys: pa.ChunkedArray) -> np.ndarray:
+    """Keep and return the sorted hashes of a page's keys."""
+    hashes = np.sort(_hashes_of(keys.to_pylist()))
+    with _key_hashes_lock:
+        _key_hashes[page.path] = hashes
+    return hashes
 
 
 @cached(LRUCache(_CACHED_BYTES, getsizeof=pa.Table.get_total_buffer_size), lock=threading.Lock())

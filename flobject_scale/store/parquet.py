@@ -4,7 +4,8 @@ Arrow's threads release Python objects late. One that does so while the interpre
 (apache/arrow#34314), so everything here is read on the calling thread.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 from flobject_scale.files.overlap import overlapped
 from flobject_scale.files.storage import RangeFile
 
+_BYTES_AT_ONCE = 8 * 2**20
 _LARGEST_GAP = 8192  # bytes between two columns that are fetched along with them, to save a request
 
 
@@ -35,7 +37,13 @@ class ParquetReader:
         return self._file.read(columns, use_threads=False)
 
     def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
-        return self._file.read_row_group(group, columns, use_threads=False)
+        [table] = self.read_groups([group], columns)
+        return table
+
+    def read_groups(self, groups: Iterable[int], columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """Yield some columns of each of some row groups, which are in order."""
+        for group in groups:
+            yield self._file.read_row_group(group, columns, use_threads=False)
 
 
 class RangeParquetReader(ParquetReader):
@@ -45,9 +53,20 @@ class RangeParquetReader(ParquetReader):
         self._ranges = _Prefetcher(read_range)
         super().__init__(RangeFile(self._ranges.read, size))
 
-    def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
-        self._ranges.expect(_column_ranges(self.metadata.row_group(group), columns))
-        return super().read_group(group, columns)
+    def read_groups(self, groups: Iterable[int], columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """Yield some columns of each of some row groups. A few megabytes of them are fetched at once."""
+        waiting = deque(groups)
+        while waiting:
+            batch = []
+            ranges: list[tuple[int, int]] = []
+            batch_bytes = 0
+            while waiting and batch_bytes < _BYTES_AT_ONCE:
+                batch.append(waiting.popleft())
+                for start, stop in _column_ranges(self.metadata.row_group(batch[-1]), columns):
+                    ranges.append((start, stop))
+                    batch_bytes += stop - start
+            self._ranges.expect(ranges)
+            yield from super().read_groups(batch, columns)
 
 
 class _Prefetcher:
@@ -58,7 +77,7 @@ class _Prefetcher:
         self._expected: list[tuple[int, int]] = []
         self._fetched: list[bytes] = []
 
-    def expect(self, ranges: Iterator[tuple[int, int]]) -> None:
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Announce the (start, stop) byte ranges of the coming reads, in order. Close ones are joined into one."""
         joined: list[tuple[int, int]] = []
         for start, stop in ranges:

@@ -183,12 +183,12 @@ def read_rows(
     """
     with _opened(folder, file) as parquet:
         if rows is None:
-            for group in range(parquet.metadata.num_row_groups):
-                yield parquet.read_group(group, columns)
+            yield from parquet.read_groups(range(parquet.metadata.num_row_groups), columns)
         else:
             groups, positions = np.divmod(np.asarray(rows), ROW_GROUP)
-            for group in np.unique(groups):
-                yield parquet.read_group(int(group), columns).take(positions[groups == group])
+            numbers = np.unique(groups).tolist()
+            for group, table in zip(numbers, parquet.read_groups(numbers, columns), strict=True):
+                yield table.take(positions[groups == group])
 
 
 def read_group(folder: Folder, file: Blob, group: int, columns: Sequence[str]) -> pa.Table:

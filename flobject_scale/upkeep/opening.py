@@ -1,5 +1,6 @@
 """Opening a store for batch work: the settings in force, the pool, and the record of the run."""
 
+import gc
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ from flobject_scale.upkeep.chosen_settings import Intent, batch_settings
 from flobject_scale.upkeep.node_check import Expected, check_node, some_sources, versions
 from flobject_scale.upkeep.repair import drop_damaged
 
+_OBJECTS_A_COLLECTION = 50_000
 _ERROR_LENGTH = 1000  # characters of a failure's message that the log keeps
 
 
@@ -67,7 +69,7 @@ def working(
     _check_workers(workers, address)
     if not new and log.recorded_length(folder) is None:
         Reader(folder).state()  # raises if there is no store
-    with Writer(folder, command) as writer:
+    with _collecting_seldom(), Writer(folder, command) as writer:
         writer.when_claimed = when_claimed
         length_before = writer.state.length
         offer(*stored_weights(folder, writer.state))
@@ -100,6 +102,17 @@ def working(
                 if work.state.length > length_before or (command and settings.backbone.in_store != "auto"):
                     update_stored_weights(work)
             writer.needs_garbage_collection |= pool.has_repeated_tasks
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Have Python look for reference cycles less often. Each look walks a driver's millions of objects."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

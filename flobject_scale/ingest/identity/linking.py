@@ -53,12 +53,12 @@ def source_ids_in(updates: Iterable[NameUpdate]) -> Iterator[str]:
 def add_sources(work: Work, shards: list[Shard], extracted: Iterable[tuple[Job, Source]]) -> list[Name]:
     """Commit new sources, or more pieces of stored ones. Returns their names' rows."""
     sources = []
-    rows = []
+    names = {}
     for job, source in extracted:
         sources.append(source)
-        rows.append(job.input.as_name().with_source(source))
-    commit_sources(work, shards, sources, rows)
-    return rows
+        names[job.input.file.uri] = job.input.as_name()
+    rows = commit_sources(work, shards, sources, list(names.values()))
+    return [row for row in rows if row.name in names]
 
 
 def link_copies(work: Work, jobs: Sequence[Job], replace: Replace) -> tuple[list[Name], list[Job]]:
@@ -126,12 +126,13 @@ def reassign(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], rep
     return rows
 
 
-def commit_sources(work: Work, shards: list[Shard], sources: Sequence[Source], names: list[Name]) -> None:
-    """Commit new shards and sources, with the rows of the sources' names and contents."""
+def commit_sources(work: Work, shards: list[Shard], sources: Sequence[Source], names: list[Name]) -> list[Name]:
+    """Commit new shards and sources, with the rows of their names and contents. Returns the rows of those names."""
     next_serial = max((shard.span[1] for shard in shards), default=work.serial)
     contents, outdated = work.catalogue.contents_of(sources)
-    rows = [*shards, *names, *work.catalogue.with_names(sources, names), *contents]
-    work.commit(put=rows, delete=outdated, serial=next_serial)
+    names_of_sources = work.catalogue.names_of(sources, names)
+    work.commit(put=[*shards, *sources, *names, *names_of_sources, *contents], delete=outdated, serial=next_serial)
+    return names_of_sources
 
 
 def _split_updates(

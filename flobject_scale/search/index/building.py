@@ -1,10 +1,13 @@
 """Building indexes a block at a time, so that an interruption costs only the work in flight."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.encoding import index_encoder, retire_recipes
+from flobject_scale.files.overlap import overlapped
+from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.search.index.blocks import BLOCK_ROWS, IndexBlock
 from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.runner import Stage, running
@@ -12,6 +15,8 @@ from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store.entries import Shard, Source, serials_of
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.index_files import IndexFiles, read_only_files, span_of
+
+_SHARDS_AT_ONCE = 8
 
 _Edit = Callable[[IndexBlock, Sequence[str]], IndexBlock]  # of the frames of the sources with these ids
 
@@ -117,7 +122,10 @@ def _add_blocks(work: Work, encoder: Encoder, since: int = 0) -> bool:
 
 def _build(outbox: Outbox, place: str, encoder: Encoder, shards: list[Shard]) -> File:
     """Write one block for some consecutive shards. This runs on a worker."""
-    block = IndexBlock.joined(IndexBlock.of_shard(outbox.folder, shard, encoder) for shard in shards)
+    at_once = _SHARDS_AT_ONCE if is_in_bucket(outbox.folder.uri) else 1
+    block = IndexBlock.joined(
+        overlapped(lambda shard: IndexBlock.of_shard(outbox.folder, shard, encoder), shards, at_once)
+    )
     return block.put(outbox, place, (shards[0].first, shards[-1].span[1]))
 
 
@@ -128,8 +136,8 @@ def _edit_blocks(work: Work, sources: Sequence[Source], edit: _Edit) -> None:
     for key in work.state.recipes:
         files = IndexFiles.of(work.state, key)
         touched = [block for block in files.blocks if block.covers_any(serials)]
-        for old, new in work.pool.map(partial(_edited, work.outbox, files.place, edit, ids), touched):
-            work.commit([new], [old])
+        for results in work.pool.waves(partial(_edited, work.outbox, files.place, edit, ids), deque(touched)):
+            work.commit([new for _, new in results], [old for old, _ in results])
 
 
 def _edited(outbox: Outbox, place: str, edit: _Edit, source_ids: list[str], file: File) -> tuple[File, File]:
