@@ -41,3 +41,12 @@ def watched(operation):
 
 
 Folder.write, Folder.create, Folder.delete = map(watched, (Folder.write, Folder.create, Folder.delete))
+
+
+def delete_one_by_one(folder, paths):
+    """A storage that deletes many files may be stopped after any of them."""
+    for path in sorted(paths):
+        folder.delete(path)
+
+
+Folder.delete_many = delete_one_by_one
