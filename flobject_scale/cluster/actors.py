@@ -25,7 +25,7 @@ _WAITING_SECONDS = 60  # between notes that there is no worker
 # Results are gathered for this long for each worker, up to a limit, since a commit costs a round trip however small.
 _GATHERING_SECONDS = 0.002
 _MOST_GATHERING_SECONDS = 2.0
-_BACKGROUND_SECONDS = 300  # that an outer loop's tasks go on starting, while their results cannot be committed
+_UNYIELDED_SECONDS = 300  # of work for each worker, after which an outer stream waits for its results to be taken
 _STRAGGLING = 2  # times the median of recent tasks
 _RECENT_TASKS = 1000
 _JUDGING_SECONDS = 1.0  # between looks for stragglers
@@ -47,7 +47,7 @@ class _Stream:
     function: Any  # as it is shared with the workers
     queue: deque
     wishes: _Wishes
-    served_until: float = math.inf
+    unyielded_seconds: float = 0  # that `results` took, for each worker
     retries: deque["_Assignment"] = field(default_factory=deque)
     running: dict["_Assignment", None] = field(default_factory=dict)  # oldest first
     results: list = field(default_factory=list)
@@ -59,7 +59,7 @@ class _Stream:
     @property
     def waiting(self) -> int:
         """How many tasks want a worker."""
-        is_served = not self.error and time.monotonic() < self.served_until
+        is_served = not self.error and self.unyielded_seconds < _UNYIELDED_SECONDS
         return len(self.retries) + len(self.queue) if is_served else 0
 
     def next_assignment(self) -> "_Assignment":
@@ -177,18 +177,16 @@ class RayPool(Pool):
         while True:
             self._dispatch()
             now = time.monotonic()
-            is_over = bool(stream.error) or not (stream.running or stream.waiting)
-            if stream.results and (now >= wave_due_at or is_over or not stream.running):
+            if stream.results and (now >= wave_due_at or stream.error or not stream.running):
                 wave = stream.results
                 stream.results = []
-                stream.served_until = now + _BACKGROUND_SECONDS
+                stream.unyielded_seconds = 0
                 yield wave
-                stream.served_until = math.inf
                 wave_due_at = time.monotonic() + self._gathering_seconds
                 self._collect(timeout=0)
             elif stream.error:
                 raise stream.error
-            elif is_over:
+            elif not (stream.running or stream.waiting):
                 return
             else:
                 if self._assignments:
@@ -344,7 +342,10 @@ class RayPool(Pool):
         worker = reply.token
         assignment = self._assignments.pop(worker)
         stream = assignment.stream
-        stream.recent_seconds.append(time.monotonic() - worker.active_at)
+        seconds = time.monotonic() - worker.active_at
+        stream.recent_seconds.append(seconds)
+        if stream is not self._streams[-1]:
+            stream.unyielded_seconds += seconds / self._fleet.peak
         assignment.workers.remove(worker)
         self._fleet.give_back(worker)
         self._abandon(assignment)

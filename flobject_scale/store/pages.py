@@ -102,7 +102,13 @@ class PagedTable(Generic[AnyRow]):
 
     def get_many(self, keys: Iterable[str]) -> dict[str, AnyRow]:
         """Return the rows that have these keys, by key. An unknown key is left out."""
-        return {row.key: row for part in self.select(keys) for row in self.rows_in(part)}
+        keys = set(keys)
+        changes = self._paged.changes
+        changed = [changes[key] for key in keys if key in changes]
+        rows = [self._kind.model_validate(row) for row in changed if row]
+        for part in self.select(key for key in keys if key not in changes):
+            rows += self.rows_in(part)
+        return {row.key: row for row in rows}
 
     def select(self, keys: Iterable[str], columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Yield the rows that have these keys, a page at a time and in no order. `columns` must include the key.

@@ -84,7 +84,7 @@ def test_an_outer_queue_is_not_run_far_ahead_of_its_commits(rig):
     waves = calm.pool.waves(abs, deque([100] * 1000))
     next(waves)
     calm.run([5000])
-    assert len(next(waves)) < 50
+    assert 20 < len(next(waves)) < 50
 
 
 def test_an_inner_stage_gets_larger_workers_on_a_full_cluster(rig):
