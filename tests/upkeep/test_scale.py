@@ -71,7 +71,8 @@ def test_requests_do_not_grow_with_the_videos(s3, bucket, tmp_path):
             assert len(store.search(scenery(0), 1)) == 1
             searches.append(len(relay.requests) - counts[-1])
     assert counts[0] == counts[1]
-    assert searches[1] <= searches[0] + 3  # in a tiny file, the request for the footer brings some columns too
+    # A tiny frames file comes whole with its footer. A larger one takes three more requests for each of two frames.
+    assert searches[1] <= searches[0] + 6
 
 
 def test_a_run_stores_its_timings(reference):
