@@ -349,7 +349,7 @@ def _read_page(folder: Folder, page: Page, columns: tuple[str, ...]) -> pa.Table
     return ParquetReader.of(_fetch_page(folder, page)).read(columns).replace_schema_metadata()
 
 
-@cached(file_cache(_CACHED_FILE_BYTES, len), lock=threading.Lock())
+@cached(file_cache(_CACHED_FILE_BYTES, len), condition=threading.Condition())
 def _fetch_page(folder: Folder, page: Page) -> bytes:
     """Return a page's file, or its spare copy if it is damaged."""
     for copy in (page, page.spare):

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from flobject_scale.errors import MissingError
 from flobject_scale.files.storage import is_in_bucket
+from flobject_scale.store.caching import once_for_all_threads
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.parquet import ParquetReader, RangeParquetReader
 
@@ -139,7 +140,7 @@ def frames_between(folder: Folder, file: Blob, first: str, last: str, columns: t
     return [row for rows in folder.map_reads(rows_in, groups) for row in rows]
 
 
-@lru_cache(maxsize=256)
+@once_for_all_threads(256)
 def _id_ranges(folder: Folder, file: Blob) -> list[tuple[str, str]]:
     """Return the lowest and highest `frame_id` of each row group, from the file's footer."""
     with _opened(folder, file, keeps_footer=True) as parquet:
@@ -147,20 +148,20 @@ def _id_ranges(folder: Folder, file: Blob) -> list[tuple[str, str]]:
         return [(column.statistics.min, column.statistics.max) for column in columns]
 
 
-@lru_cache(maxsize=1024)
+@once_for_all_threads(1024)
 def _light_columns(folder: Folder, file: Blob, group: int) -> dict[str, list[Any]]:
     """Return a row group's small columns, which come in one request and serve most lookups."""
     with _opened(folder, file, keeps_footer=True) as parquet:
         return parquet.read_group(group, _LIGHT_COLUMNS).to_pydict()
 
 
-@lru_cache(maxsize=_CACHED_GROUPS)
+@once_for_all_threads(_CACHED_GROUPS)
 def _cached_group(folder: Folder, file: Blob, group: int, columns: tuple[str, ...]) -> pa.Table:
     with _opened(folder, file, keeps_footer=True) as parquet:
         return parquet.read_group(group, columns)
 
 
-@lru_cache(maxsize=_CACHED_GROUPS)
+@once_for_all_threads(_CACHED_GROUPS)
 def _tail(folder: Folder, file: Blob) -> bytes:
     """Return the end of a file, which has its footer."""
     return folder.storage.read(f"{folder.uri}/{file.path}", max(file.size - _TAIL_BYTES, 0), file.size)
