@@ -278,7 +278,7 @@ class Faults(SettingsSection):
     task_seconds: float = Field(7200.0, gt=0)
     """A worker that does not finish a task in this time is replaced."""
     backup_seconds: float = Field(10.0, ge=0)
-    """A cluster's idle worker also runs a task that has taken this long, and twice as long as most; 0 for never."""
+    """An idle worker also runs a task that has taken this long (less on over 100) and twice the usual; 0 for never."""
     checkpoint_every: int = Field(20, ge=1)
     """Merges between checkpoints of training."""
 

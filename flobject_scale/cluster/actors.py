@@ -27,6 +27,7 @@ _GATHERING_SECONDS = 0.002
 _MOST_GATHERING_SECONDS = 2.0
 _UNYIELDED_SECONDS = 300  # of work for each worker, after which an outer stream waits for its results to be taken
 _STRAGGLING = 2  # times the median of recent tasks
+_PATIENT_WORKERS = 100  # with more, waiting costs more, and a task gets its backup that much sooner
 _RECENT_TASKS = 1000
 _JUDGING_SECONDS = 1.0  # between looks for stragglers
 
@@ -74,6 +75,7 @@ class _Assignment:
     task: Any
     workers: list[Worker] = field(default_factory=list)  # two, if it has a backup
     losses: int = 0  # how many workers it has outlived
+    first_number: int | None = None  # of its first worker
 
 
 class RayPool(Pool):
@@ -292,18 +294,17 @@ class RayPool(Pool):
                 yield worker
 
     def _assign(self, assignment: _Assignment, worker: Worker) -> None:
+        if assignment.first_number is None:
+            assignment.first_number = worker.number
         assignment.workers.append(worker)
         assignment.stream.running[assignment] = None
         self._assignments[worker] = assignment
         self._connection.call(worker.actor, assignment.stream.function, assignment.task, worker)
 
     def _back_up_stragglers(self, stream: _Stream) -> None:
-        """Have a cluster's idle workers also run the tasks that are taking long. The first copy to finish counts.
-
-        Kept workers hold state for their own tasks, and so take no others.
-        """
-        least_seconds = self._settings.faults.backup_seconds
-        may_back_up = self._fleet.can_grow and least_seconds and not stream.wishes.kept_workers
+        """Have a cluster's idle workers also run the tasks that are taking long. The first copy to finish counts."""
+        least_seconds = self._settings.faults.backup_seconds * min(_PATIENT_WORKERS / self.peak, 1)
+        may_back_up = self._fleet.can_grow and least_seconds
         if not may_back_up or stream.waiting or stream.error or not stream.recent_seconds:
             return
         now = time.monotonic()
@@ -313,9 +314,18 @@ class RayPool(Pool):
             without_backups = (assignment for assignment in stream.running if len(assignment.workers) == 1)
             stream.stragglers = [one for one in without_backups if one.workers[0].active_at < started_before]
         stragglers = deque(assignment for assignment in stream.stragglers if assignment in stream.running)
-        for worker in self._idle_workers(stream, len(stragglers)):
+        for worker in self._backup_workers(stream, len(stragglers)):
             self._assign(stragglers.popleft(), worker)
         stream.stragglers = list(stragglers)
+
+    def _backup_workers(self, stream: _Stream, count: int) -> Iterator[Worker]:
+        """Yield up to `count` idle workers for backups. Kept workers hold state for their own tasks, and get none."""
+        if not (kept := stream.wishes.kept_workers):
+            yield from self._idle_workers(stream, count)
+            return
+        for _ in range(int(min(count, self._fleet.most_workers - len(self._assignments)))):
+            if worker := self._fleet.take_spare(self._cpu_needs(stream.wishes), kept):
+                yield worker
 
     def _collect(self, timeout: float) -> None:
         """Take in the replies of workers, after waiting up to `timeout` seconds for one. An overdue worker is lost."""
@@ -347,6 +357,8 @@ class RayPool(Pool):
         if stream is not self._streams[-1]:
             stream.unyielded_seconds += seconds / self._fleet.peak
         assignment.workers.remove(worker)
+        if stream.wishes.kept_workers and assignment.first_number is not None:
+            worker.number = assignment.first_number  # a substitute takes that place, so that no other task moves
         self._fleet.give_back(worker)
         self._abandon(assignment)
         if error := reply.error or (reply.value if isinstance(reply.value, FlobjectError) else None):

@@ -139,6 +139,17 @@ class Fleet:
             group.resting.append(worker)
         return None
 
+    def take_spare(self, needs: Needs, kept: int) -> Worker | None:
+        """Mark an idle worker as busy that is not among the first `kept` of its kind, and return it."""
+        group = self._groups[needs]
+        worker = max(group.idle, default=None)
+        if worker is None or worker in heapq.nsmallest(kept, group.ready):
+            return None
+        group.idle.remove(worker)
+        heapq.heapify(group.idle)
+        self._set_busy(worker, True)
+        return worker
+
     def give_back(self, worker: Worker) -> None:
         """Make a worker that has finished its task idle."""
         self._set_busy(worker, False)

@@ -164,3 +164,17 @@ def test_no_more_tasks_run_at_once_than_workers_allows(rig):
     with capped.pool.on_gpus():
         capped.run([100] * 30)
     assert capped.clock.now() >= 1000
+
+
+def test_a_spare_takes_over_a_kept_workers_slow_task_and_no_other_task_moves(rig):
+    calm = rig(8, cpus_a_node=1)
+    tasks = [1, 2, 3, 4]
+    assert calm.pool.ready == 8
+    with calm.pool.keeping(4, 0):
+        before = sorted(calm.run(tasks))
+        calm.slow_once.add(2)
+        during = sorted(calm.run(tasks))
+        after = sorted(calm.run(tasks))
+    assert calm.clock.now() < 60
+    assert [old == new for old, new in zip(before, during, strict=True)] == [True, False, True, True]
+    assert after == during
