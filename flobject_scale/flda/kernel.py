@@ -6,7 +6,8 @@ With every count leaving out the token at hand (word w, flow v, image i):
     P(topic t, component l) ~ (N_wt + beta) / (N_t + W beta) * (N_it + alpha_t)
                               * (N_itl + gamma_tl) / sum_l (N_itl + gamma_tl) * StudentT_il(v)
 
-A token without flow keeps the first line alone.
+A token without flow keeps the first line alone. Images can also be folded in: N_wt and N_t are then fixed, and do not
+count their tokens.
 
 Tokens are drawn one after another, each over vectors of eight topics, called blocks. Three things make that quick.
 
@@ -49,6 +50,7 @@ class Tokens(NamedTuple):
     words: np.ndarray  # (tokens,) uint16
     flow: np.ndarray  # (tokens, 2) float32; NaN where there is none
     state: np.ndarray  # (tokens,) unsigned: topic << component_bits | component
+    draw_offsets: np.ndarray  # (images,) int64: added to a token's position, to number its random draws
 
 
 class SweepConstants(NamedTuple):
@@ -59,6 +61,7 @@ class SweepConstants(NamedTuple):
 
     words: np.ndarray  # (W, T) float32: the merged N_wt
     totals: np.ndarray  # (T,) float32: its column sums
+    own: np.float32  # what a token of the partition counts for in those: 1, or 0 if it is folded in
     beta: np.float32
     empty_total: np.float32  # W beta
     alpha: np.ndarray  # (T,) float32
@@ -88,6 +91,7 @@ class _Scratch(NamedTuple):
     images: np.ndarray  # (8,) int64: the one in each lane
     next: np.ndarray  # (8,) int64: its next token
     stops: np.ndarray  # (8,) int64: the end of its tokens
+    draw_offsets: np.ndarray  # (8,) int64: its item of `Tokens.draw_offsets`
     counts: np.ndarray  # (8, L + 2, T) float32: its row of `Tally.counts`
     factors: np.ndarray  # (3, T) float32: all of a token's odds but the word's factor
     sums: np.ndarray  # float32: running sums of odds
@@ -146,7 +150,9 @@ def _unpack(constants: SweepConstants, state: int) -> tuple[int, int]:
 
 
 @inlined
-def _add_to_count(constants: SweepConstants, counts: np.ndarray, row_at: int, topic: int, amount: float) -> None:
+def _add_to_count(
+    constants: SweepConstants, counts: np.ndarray, row_at: int, topic: int, amount: float | np.float32
+) -> None:
     """Add to one topic's count, in the row that starts at a flat offset.
 
     The whole vector is stored, since a later vector load would stall behind a scalar store.
@@ -173,8 +179,8 @@ def _count_in_image(
 @inlined
 def _count_word(constants: SweepConstants, scratch: _Scratch, word_at: int, topic: int, amount: float) -> None:
     """Add so many tokens to a word's count in a topic, and record the change. `word_at` is its row's flat offset."""
-    _add_to_count(constants, scratch.words, word_at, topic, amount)
-    _add_to_count(constants, scratch.total_change, 0, topic, amount)
+    _add_to_count(constants, scratch.words, word_at, topic, amount * constants.own)
+    _add_to_count(constants, scratch.total_change, 0, topic, amount * constants.own)
     scratch.word_change.flat[word_at + topic] += np.float32(amount)
 
 
@@ -197,7 +203,7 @@ def _update_factors(
     numerator = in_image + alpha
     denominator = in_corpus + constants.empty_total
     numerator_less_one = in_image - 1.0 + alpha
-    denominator_less_one = in_corpus - 1.0 + constants.empty_total
+    denominator_less_one = in_corpus - constants.own + constants.empty_total
     if current == NO_FLOW:
         arrives = numerator / denominator
         shifts = splat(np.float32(0.0))
@@ -245,7 +251,7 @@ def _odds_of_same_topic(
 ) -> tuple[np.float32, np.float32]:
     """Return a token's odds of keeping its topic but changing its component, and its odds of keeping both."""
     width = _width(constants)
-    word_factor = scratch.words.flat[word_at + topic] - np.float32(1.0) + constants.beta
+    word_factor = scratch.words.flat[word_at + topic] - constants.own + constants.beta
     shifts = word_factor * scratch.factors.flat[_SHIFTS * width + topic]
     stays = word_factor * scratch.factors.flat[_STAYS * width + topic]
     return shifts, stays
@@ -333,6 +339,7 @@ def _draw_run(
     first = scratch.next.flat[lane]
     run_component = _integer(motion.component, lane)
     run_flow = scratch.flow_bits.flat[first]
+    draw_offset = scratch.draw_offsets.flat[lane]
     for block in range(0, width, LANES):
         _update_factors(constants, scratch, motion, lane, run_component, block)
     for token in range(first, scratch.stops.flat[lane]):
@@ -344,12 +351,12 @@ def _draw_run(
         odds = _odds_of_other_topics(constants, scratch, word_at, old_topic)
         leaves = total(odds)
         shifts, stays = _odds_of_same_topic(constants, scratch, word_at, old_topic)
-        point = (leaves + (shifts + stays)) * _uniform(seed, 2 * token)
+        point = (leaves + (shifts + stays)) * _uniform(seed, 2 * (token + draw_offset))
         if point < leaves + shifts:  # the token changes its topic, its component or both
             topic = _topic_at(constants, scratch, odds, point) if point < leaves else old_topic
             component = run_component
             if run_component != NO_FLOW:
-                uniform = _uniform(seed, 2 * token + 1)
+                uniform = _uniform(seed, 2 * (token + draw_offset) + 1)
                 component = _draw_component(constants, scratch, motion, lane, topic, topic == old_topic, uniform)
             _reassign(tokens, constants, scratch, motion, lane, token, topic, component)
             if component != run_component:
@@ -403,6 +410,7 @@ def _start_image(
     scratch.images[lane] = image
     scratch.next[lane] = start
     scratch.stops[lane] = stop
+    scratch.draw_offsets[lane] = tokens.draw_offsets[image]
     # The counts start from zero, and the moments from the prior's.
     for at in range(_counts_at(constants, lane, 0), _counts_at(constants, lane + 1, 0), LANES):
         store(scratch.counts, at, splat(np.float32(0.0)))
@@ -489,6 +497,7 @@ def sweep(tokens: Tokens, constants: SweepConstants, tally: Tally, seed: np.uint
         images=np.full(LANES, _NO_IMAGE),
         next=np.zeros(LANES, np.int64),
         stops=np.zeros(LANES, np.int64),
+        draw_offsets=np.zeros(LANES, np.int64),
         counts=np.zeros((LANES, components + 2, width), np.float32),
         factors=np.zeros((3, width), np.float32),
         sums=np.zeros(max(width, components), np.float32),
@@ -505,7 +514,7 @@ def sweep(tokens: Tokens, constants: SweepConstants, tally: Tally, seed: np.uint
     # The word counts start as the merged ones, plus what this partition's earlier sweeps have changed.
     for word_at in range(0, scratch.words.size, width):
         for block in range(0, width, LANES):
-            change = load(tally.word_change, word_at + block)
+            change = load(tally.word_change, word_at + block) * constants.own
             store(scratch.words, word_at + block, load(constants.words, word_at + block) + change)
             store(scratch.total_change, block, load(scratch.total_change, block) + change)
     _take_turns(tokens, constants, tally, scratch, motion, seed)

@@ -22,7 +22,7 @@ class Model:
         word_counts: (W, T) int64; how many training tokens of each word each topic holds.
         priors: what it was trained with.
         moving_counts: (W,) int64; how many of each word's tokens moved.
-        log_joint: the collapsed log joint after each merge.
+        log_joint: the collapsed log joint after each merge; scaled up to all tokens, if some were folded in.
         perplexity: the held-out perplexity after every fifth merge and after the last; empty if nothing was held out.
     """
 
@@ -71,6 +71,15 @@ class Model:
         counts = self.word_counts + change
         log_joint = math.fsum([joint.word_term(counts, self.priors), *image_terms])
         return replace(self, word_counts=counts, log_joint=(*self.log_joint, log_joint))
+
+    def extended(self, word_counts: np.ndarray, moving_counts: np.ndarray) -> Self:
+        """Return the model with the (W, T) and (W,) counts of further images added."""
+        all_counts = self.word_counts + word_counts
+        growth = float(all_counts.sum() / self.word_counts.sum())
+        log_joint = tuple(growth * value for value in self.log_joint)
+        return replace(
+            self, word_counts=all_counts, moving_counts=self.moving_counts + moving_counts, log_joint=log_joint
+        )
 
     def has_settled(self, tolerance: float) -> bool:
         """Tell whether the last ten merges moved the log joint by less than that many nats a token."""

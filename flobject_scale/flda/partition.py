@@ -52,7 +52,8 @@ class Partition:
         state = random.integers(priors.topics, size=total, dtype=dtype) << self._component_bits
         state |= random.integers(priors.components, size=total, dtype=dtype)
         starts = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
-        self.tokens = Tokens(starts, np.zeros(total, np.uint16), np.full((total, 2), np.nan, np.float32), state)
+        flow = np.full((total, 2), np.nan, np.float32)
+        self.tokens = Tokens(starts, np.zeros(total, np.uint16), flow, state, np.zeros(len(sizes), np.int64))
 
     def fill(self, image: int, words: np.ndarray, flow: np.ndarray | None) -> None:
         """Enter one image's word ids, and its flow in their shape plus (2,). Call it once an image, in any order."""
@@ -98,16 +99,36 @@ class Partition:
 
     def sample(self, constants: SweepConstants, sweeps: range) -> tuple[np.ndarray, float]:
         """Run the numbered Gibbs sweeps. Returns the (W, T) change to N_wt, and its images' part of the log joint."""
-        tally = self.new_tally(constants)
-        for number in sweeps:
-            seed = np.random.SeedSequence(self._entropy, spawn_key=[number]).generate_state(1, np.uint64)[0]
-            sweep(self.tokens, constants, tally, seed)
+        tally = self._sweep(constants, sweeps)
         topics = self.priors.topics  # the tally's topic axes are padded beyond these
         # An image's rows of counts are one for each flow component, then their sum, and then one for all tokens.
         topic_counts = tally.counts[:, -1, :topics]
         component_counts = tally.counts[:, :-2, :topics].swapaxes(1, 2)
         image_terms = joint.image_terms(topic_counts, component_counts, tally.moments, self.priors)
         return tally.word_change[:, :topics].astype(np.int64), image_terms
+
+    def fold_in(self, word_counts: np.ndarray, keys: np.ndarray, sweeps: range) -> None:
+        """Assign the tokens afresh, by the numbered sweeps against fixed (W, T) counts of other tokens.
+
+        An image's draws follow from its item of the int64 `keys`, and not from its place. So it gets the same
+        assignments whatever its neighbours are, in any partition of this seed and number.
+        """
+        starts = self.tokens.starts
+        self.tokens.draw_offsets[:] = keys - starts[:-1]
+        # Each image's tokens start out in all topics and components by turns.
+        topics = np.arange(self.priors.topics) << self._component_bits
+        states = np.add.outer(np.arange(self.priors.components), topics).ravel()
+        first_states = np.resize(states, np.diff(starts).max())
+        for start, stop in pairwise(starts):
+            self.tokens.state[start:stop] = first_states[: stop - start]
+        self._sweep(sweep_constants(word_counts, self.priors)._replace(own=np.float32(0)), sweeps)
+
+    def _sweep(self, constants: SweepConstants, sweeps: range) -> Tally:
+        tally = self.new_tally(constants)
+        for number in sweeps:
+            seed = np.random.SeedSequence(self._entropy, spawn_key=[number]).generate_state(1, np.uint64)[0]
+            sweep(self.tokens, constants, tally, seed)
+        return tally
 
 
 def first_counts(partitions: Collection[Partition], vocabulary_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -122,6 +143,7 @@ def sweep_constants(word_counts: np.ndarray, priors: Priors) -> SweepConstants:
     return SweepConstants(
         words=_padded(word_counts, 0),
         totals=_padded(np.einsum("wt->t", word_counts), 0),
+        own=np.float32(1),
         beta=np.float32(priors.beta),
         empty_total=np.float32(len(word_counts) * priors.beta),
         alpha=_padded(priors.alpha, 0),

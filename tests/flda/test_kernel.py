@@ -115,3 +115,26 @@ def test_partitions_cover_every_image_once(images):
 def test_arrays_that_would_harm_the_kernel_are_refused(words, flow, message):
     with pytest.raises(ValueError, match=message):
         fit_flda(words, flow)
+
+
+def folded_states(words, flow, images, counts, sweeps):
+    partition = partition_of([words[i] for i in images], [flow[i] for i in images], Priors.anchored())
+    partition.fold_in(counts, np.array(images) * 2**57 - 2**62, range(sweeps))
+    return dict(zip(images, map(list, np.split(partition.tokens.state, partition.tokens.starts[1:-1])), strict=True))
+
+
+def test_a_folded_in_image_does_not_depend_on_its_neighbours():
+    random = np.random.default_rng(0)
+    words, flow = random_corpus(random, 30, 9)
+    counts = random.integers(3, size=(9, 8))
+    together = folded_states(words, flow, range(30), counts, 5)
+    apart = folded_states(words, flow, range(29, 2, -1), counts, 5) | folded_states(words, flow, range(3), counts, 5)
+    assert together == apart
+
+
+def test_folding_in_draws_topics_from_the_fixed_counts():
+    counts = np.array([[1, 3], [9, 2]])
+    partition = partition_of([np.array([0])] * 4000, [np.zeros((1, 2))] * 4000, Priors.lda(2))
+    partition.fold_in(counts, np.arange(4000), range(3))
+    odds = (counts[0] + 0.1) / (counts.sum(axis=0) + 0.2)
+    np.testing.assert_allclose(partition.word_counts(2)[0] / 4000, odds / odds.sum(), atol=0.02)
