@@ -1,15 +1,16 @@
 """Stored tokens, so that no picture goes through the model twice: labelled images', and those that are trained on."""
 
+import math
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.encoders.batches import Batch, stored_batches
+from flobject_scale.encoders.batches import Batch, StoredBatch, stored_batches
 from flobject_scale.encoders.descriptors import SECONDS_A_GRID, zoomed
 from flobject_scale.settings import Features, Settings
 from flobject_scale.stages.runner import Stage, running
@@ -25,7 +26,9 @@ LABELLED = "tokens/labelled"
 SAMPLED = "tokens/sampled"
 _SCHEMA = pa.schema([("content_hash", pa.int64()), ("rows", pa.int32()), *((f, pa.binary()) for f in Tokens._fields)])
 _MOST_PICTURES_IN_MEMORY = 192  # about 100 MB of labelled images
-_PICTURES_A_FILE = 64
+_MOST_PICTURES_A_FILE = 64
+_LEAST_PICTURES_A_FILE = 16  # more files would each cost their readers a request
+_PICTURES_AT_ONCE = 32
 _LEAST_PRUNED = 1000  # pictures; a smaller cache is not worth rewriting
 
 
@@ -48,10 +51,10 @@ class TokenCache(Mapping[int, Tokens]):
 
     def __init__(self, folder: Folder, files: Iterable[File]) -> None:
         self._folder = folder
-        self._get = lru_cache(_MOST_PICTURES_IN_MEMORY)(self._read)
+        self._get = lru_cache(_MOST_PICTURES_IN_MEMORY)(self.read)
         self.locations = dict[int, Location]()  # by content hash
-        for file in files:
-            self.locations |= _locations_in(folder, file)
+        for locations in folder.map_reads(partial(_locations_in, folder), files):
+            self.locations |= locations
 
     def __getitem__(self, content_hash: int) -> Tokens:
         return self._get(content_hash)
@@ -65,7 +68,7 @@ class TokenCache(Mapping[int, Tokens]):
     def __len__(self) -> int:
         return len(self.locations)
 
-    def _read(self, content_hash: int) -> Tokens:
+    def read(self, content_hash: int) -> Tokens:
         """Read one picture's tokens from its row group: the class token, the patches and, if stored, their keys."""
         file, group, _ = self.locations[content_hash]
         [row] = tables.read_group(self._folder, file, group, _SCHEMA.names).to_pylist()
@@ -79,6 +82,22 @@ class _Task(NamedTuple):
     settings: Settings
     place: str
     frames: list[StoredFrame]
+
+
+def read_tokens(folder: Folder, files: Sequence[File], frames: Sequence[StoredFrame]) -> Iterator[Tokens]:
+    """Yield the cached tokens of some frames in order, reading several at once."""
+    hashes = [frame.content_hash for frame in frames]
+    cache = TokenCache(folder, files_about(files, frames))
+    if not all(content_hash in cache for content_hash in hashes):  # another shard has the same picture, say
+        cache = TokenCache(folder, files)
+    for start in range(0, len(hashes), _PICTURES_AT_ONCE):
+        yield from folder.map_reads(cache.read, hashes[start : start + _PICTURES_AT_ONCE])
+
+
+def files_about(files: Iterable[File], frames: Iterable[StoredFrame]) -> list[File]:
+    """Return the files of tokens that were made from the shards of some frames."""
+    serials = sorted(frame.shard.first for frame in frames)
+    return [file for file in files if file.covers_any(serials)]
 
 
 def token_files(state: State, features: Features, place: str) -> list[File]:
@@ -99,7 +118,6 @@ def cache_tokens(work: Work, place: str, frames: Iterable[StoredFrame]) -> None:
     if not lacking:
         return
     in_store_order = sorted(lacking.values(), key=lambda frame: (frame.shard.first, frame.row))
-    runs = runs_of(in_store_order, lambda _: 1, _PICTURES_A_FILE)
 
     def commit(files: list[File]) -> int:
         work.commit(files)
@@ -107,7 +125,16 @@ def cache_tokens(work: Work, place: str, frames: Iterable[StoredFrame]) -> None:
 
     stage = Stage("tokens", len(lacking), core_seconds=len(lacking) * SECONDS_A_GRID, uses_gpus=True)
     with running(work, stage) as runner:
+        pictures_a_worker = math.ceil(len(lacking) / work.pool.size)
+        pictures_a_file = min(max(pictures_a_worker, _LEAST_PICTURES_A_FILE), _MOST_PICTURES_A_FILE)
+        runs = runs_of(in_store_order, lambda _: 1, pictures_a_file)
         runner.run(_compute_file, (_Task(work.outbox, work.settings, place, run) for run in runs), commit)
+
+
+def cache_sampled(work: Work, frames: Iterable[StoredFrame]) -> None:
+    """Store the tokens of frames that are to be learnt from, if the feature set has tokens."""
+    if work.settings.features.feature_set.has_tokens:
+        cache_tokens(work, SAMPLED, frames)
 
 
 def retain_tokens(work: Work, files: Iterable[File], is_kept: Callable[[int, str], bool]) -> None:
@@ -157,9 +184,14 @@ def _compute_file(task: _Task) -> File:
 
     Labelled images are enlarged first, since their small objects and outlines need finer patches.
     """
+
+    def batches_in(frames: list[StoredFrame]) -> list[StoredBatch]:
+        return list(stored_batches(task.outbox.folder, frames[0].shard, [frame.row for frame in frames]))
+
+    by_shard = [list(frames) for _, frames in groupby(task.frames, lambda frame: frame.shard)]
     pictures: list[tuple[int, str, Tokens]] = []
-    for shard, frames in groupby(task.frames, lambda frame: frame.shard):
-        for batch in stored_batches(task.outbox.folder, shard, [frame.row for frame in frames]):
+    for batches in task.outbox.folder.map_reads(batches_in, by_shard):
+        for batch in batches:
             inputs = batch.pictures
             if task.place == LABELLED:
                 inputs = Batch(map(zoomed, inputs), inputs.hashes)

@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.encoders.batches import stored_batches
 from flobject_scale.encoders.builtin import TEXTONS, SiftPyramid, current_vocabulary
-from flobject_scale.encoders.descriptors import patches_of
+from flobject_scale.encoders.descriptors import learned_patches, patches_of
 from flobject_scale.encoders.encoding import stores_words
 from flobject_scale.encoders.recipes import VocabularyRecipe
-from flobject_scale.encoders.sample import Sample, spread_sample
-from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, cache_tokens, token_files
+from flobject_scale.encoders.sample import Sample, SampleRequest, spread_sample
+from flobject_scale.encoders.token_cache import SAMPLED, cache_sampled, read_tokens, token_files
+from flobject_scale.media import jpeg
 from flobject_scale.settings import Features, Settings
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.vision.words import Vocabulary
 
-_SAMPLE_FRAMES = 300
+VOCABULARY_FRAMES = SampleRequest("usable", 300)
 _PATCHES_A_WORD = 60
 
 
@@ -33,20 +33,27 @@ class _Task(NamedTuple):
     tokens: list[File]
 
 
-@timed("vocabulary")
-def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
-    """Learn the feature set's words. Unless asked, only when there are none or the corpus has outgrown them."""
+def is_vocabulary_due(work: Work, *, on_request: bool = False) -> bool:
+    """Tell whether to learn words: if there are none or the corpus has outgrown them, or on request if it changed."""
     features = work.settings.features
     usable_frames = work.catalogue.total("usable")
     old = current_vocabulary(work.state, features)
+    if not usable_frames or (old and old.recipe == str(VocabularyRecipe.current(features, work.corpus_digest))):
+        return False
+    return not old or on_request or work.has_outgrown(old.counts["frames"], usable_frames)
+
+
+@timed("vocabulary")
+def learn_vocabulary(work: Work, sample: Sample | None = None, *, on_request: bool = False) -> None:
+    """Learn the feature set's words if that is due. A given `sample` of `VOCABULARY_FRAMES` has its tokens cached."""
+    if not is_vocabulary_due(work, on_request=on_request):
+        return
+    features = work.settings.features
+    usable_frames = work.catalogue.total("usable")
     recipe = str(VocabularyRecipe.current(features, work.corpus_digest))
-    if not usable_frames or (old and old.recipe == recipe):
-        return
-    if old and not on_request and not work.has_outgrown(old.counts["frames"], usable_frames):
-        return
-    sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
-    if features.feature_set.has_tokens:
-        cache_tokens(work, SAMPLED, sample.frames())
+    if sample is None:
+        sample = spread_sample(work, *VOCABULARY_FRAMES)
+        cache_sampled(work, sample.frames())
     work.progress.note(f"vocabulary: learning {features.words:,} words from {len(sample.row):,} frames")
     cached_token_files = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
     task = _Task(work.outbox, work.settings, "vocabulary", recipe, sample, usable_frames, cached_token_files)
@@ -70,7 +77,7 @@ def learn_textons(work: Work) -> None:
     if not old or work.has_outgrown(old.counts["frames"], usable_frames):
         from flobject_scale.vision.textons import WORDS
 
-        sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
+        sample = spread_sample(work, *VOCABULARY_FRAMES)
         settings = Settings(features=Features(words=WORDS))
         work.progress.note(f"index: learning {WORDS} words of dense SIFT from {len(sample.row):,} frames")
         task = _Task(work.outbox, settings, TEXTONS, recipe="", sample=sample, corpus_frames=usable_frames, tokens=[])
@@ -92,27 +99,34 @@ def vocabulary_of(numbered_grids: Iterable[tuple[int, np.ndarray]], count: int, 
     return Vocabulary.learn(sample, settings.words, seed=settings.seed)
 
 
-def _learn(task: _Task) -> File:
-    """Describe the sample's frames, cluster the descriptors into words, and write the vocabulary."""
+def cached_patches(
+    folder: Folder, sample: Sample, files: list[File], only_positions: np.ndarray | None = None
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield frames' positions in a sample and their learned descriptors from cached tokens, in store order."""
+    all_tokens = read_tokens(folder, files, sample.subset(sample.in_store_order(only_positions)).frames())
+    shapes = sample.read(folder, ["height", "width"], only_positions)
+    for (position, (height, width)), tokens in zip(shapes, all_tokens, strict=True):
+        yield position, learned_patches(tokens, height.as_py(), width.as_py())
+
+
+def _described(task: _Task) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each sampled frame's position in the sample, and its grid of descriptors."""
     from flobject_scale.vision.textons import texton_descriptors
 
+    folder = task.outbox.folder
+    if task.tokens:
+        yield from cached_patches(folder, task.sample, task.tokens)
+        return
+    for position, [image] in task.sample.read(folder, ["image"]):
+        picture = jpeg.decode(image.as_py())
+        yield position, texton_descriptors(picture) if task.place == TEXTONS else patches_of(picture, task.settings)
+
+
+def _learn(task: _Task) -> File:
+    """Describe the sample's frames, cluster the descriptors into words, and write the vocabulary."""
     sample = task.sample
     settings = task.settings
-    folder = task.outbox.folder
-    cached = TokenCache(folder, task.tokens)
-
-    def described() -> Iterator[tuple[int, np.ndarray]]:
-        """Yield each sampled frame's position in the sample, and its grid of descriptors."""
-        for number, positions in sample.by_shard():
-            batches = stored_batches(folder, sample.shards[number], sample.row[positions])
-            pictures = (picture for batch in batches for picture in batch.pictures)
-            for position, picture in zip(positions, pictures, strict=True):
-                if task.place == TEXTONS:
-                    yield position, texton_descriptors(picture)
-                else:
-                    yield position, patches_of(picture, settings, cached.get(int(sample.content_hash[position])))
-
-    vocabulary = vocabulary_of(described(), len(sample.row), settings.features)
+    vocabulary = vocabulary_of(_described(task), len(sample.row), settings.features)
     data = tables.packed(vars(vocabulary))
     counts = {"words": settings.features.words, "frames": task.corpus_frames, "sampled": len(sample.row)}
     notes = {"set": settings.features.set}

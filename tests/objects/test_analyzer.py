@@ -10,6 +10,7 @@ from flobject_scale import load_model, open_store
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.evaluation.objectness import roc_auc
+from flobject_scale.objects.training import folding, plan
 from flobject_scale.vision.picture import scaled
 from tests.support.films import scenery, shot
 from tests.support.stores import flobject, make_corpus, quick_store
@@ -114,3 +115,39 @@ def test_training_that_cannot_fit_is_refused_with_a_size_that_can(store, monkeyp
         store.train("big")
     quick_store(store.folder.uri, train__max_pairs=14).train("big")
     assert store.status().models["big"]["tokens"] * 12 < 50_000
+
+
+@pytest.fixture
+def short_chain(monkeypatch):
+    """Only sixteen pairs go through the chain."""
+    monkeypatch.setattr(plan, "_LEAST_CHAIN_PAIRS", 16)
+    monkeypatch.setattr(plan, "_CHAIN_PAIRS_A_COUNT", 0)
+
+
+def test_pairs_beyond_the_chain_are_counted(store, short_chain):
+    store.train("folded")
+    whole, folded = (store.status().models[name] for name in ("default", "folded"))
+    assert folded["pairs"] == whole["pairs"] + whole["held_out"]
+    assert folded["tokens"] * whole["pairs"] == whole["tokens"] * folded["pairs"]
+
+
+def test_folding_in_resumes_to_the_same_model_with_other_tasks(store, short_chain, monkeypatch):
+    store.train("whole")
+    fold = folding._fold
+    folded = []
+
+    def interrupted_once(*arguments):
+        folded.append(len(arguments[-1].positions))
+        if len(folded) == 3:
+            raise KeyboardInterrupt
+        return fold(*arguments)
+
+    monkeypatch.setattr(folding, "_fold", interrupted_once)
+    monkeypatch.setattr(folding, "_MOST_PAIRS_A_TASK", 3)
+    with pytest.raises(KeyboardInterrupt):
+        store.train("resumed")
+    store.train("resumed")
+    np.testing.assert_array_equal(
+        store.analyzer("resumed").model.word_counts, store.analyzer("whole").model.word_counts
+    )
+    assert sum(folded) == store.status().models["whole"]["pairs"] - 16 + 3  # only the interrupted task ran twice

@@ -1,5 +1,6 @@
 """Teaching the box head without labels: by the objects that the segmentation head finds, and by collages of them."""
 
+import math
 from typing import NamedTuple
 
 import cv2
@@ -13,7 +14,7 @@ from flobject_scale.objects.box_network import Inputs
 from flobject_scale.objects.head import Head
 from flobject_scale.objects.training.collages import Collage, Collager
 from flobject_scale.objects.training.cut_outs import CutOut, View, views_of
-from flobject_scale.objects.training.frames import FRAMES_A_TASK, Masked, frame_groups, in_order, read_frames
+from flobject_scale.objects.training.frames import Masked, frame_groups, in_order, read_frames
 from flobject_scale.objects.training.plan import TrainingPlan
 from flobject_scale.settings import Settings
 from flobject_scale.stages.runner import Stage, running
@@ -23,6 +24,8 @@ from flobject_scale.store.folder import File, Folder
 _MOST_FRAMES = 160
 _MOST_COLLAGES = 288
 _PIXELS_A_COLLAGE = 24_000  # of the frames; a small corpus gets few collages, and is quick to learn from
+_LEAST_PICTURES_A_TASK = 4
+_MOST_PICTURES_A_TASK = 32
 _EPOCHS = 12
 _MOST_STEPS = 1700
 
@@ -56,7 +59,7 @@ def learn_box_head(work: Work, plan: File, head: Head, *, uses_motion: bool, see
     With `uses_motion`, only what moved is cut out. Return None if nothing could be.
     """
     settings = work.settings
-    groups = frame_groups(work.folder, plan, _MOST_FRAMES)
+    groups = frame_groups(work.folder, plan, _MOST_FRAMES, _pictures_a_task(work, _MOST_FRAMES))
     tasks = [_FramesTask(work.folder, plan, positions, head, settings, uses_motion) for positions in groups]
     with running(work, Stage("cut-outs", len(tasks), "batches", uses_gpus=True)) as runner:
         findings = in_order(runner, _find_in_frames, tasks)
@@ -67,14 +70,28 @@ def learn_box_head(work: Work, plan: File, head: Head, *, uses_motion: bool, see
         return None
 
     pixels = sum(background.instances.size for background in backgrounds)
-    with one_thread():
-        collager = Collager(backgrounds, cut_outs, seed)
-        collages = [collager.collage() for _ in range(min(pixels // _PIXELS_A_COLLAGE, _MOST_COLLAGES))]
-    collage_tasks = [_CollagesTask(run, head, settings) for run in runs_of(collages, lambda _: 1, FRAMES_A_TASK)]
+    collages = _collages(backgrounds, cut_outs, seed, min(pixels // _PIXELS_A_COLLAGE, _MOST_COLLAGES))
+    runs = runs_of(collages, lambda _: 1, _pictures_a_task(work, len(collages)))
+    collage_tasks = [_CollagesTask(run, head, settings) for run in runs]
     with running(work, Stage("collages", len(collage_tasks), "batches", uses_gpus=True)) as runner:
         examples += [example for some in in_order(runner, _collage_examples, collage_tasks) for example in some]
+    return _fitted(examples, head, seed, min(_EPOCHS * len(examples), _MOST_STEPS))
+
+
+def _pictures_a_task(work: Work, pictures: int) -> int:
+    """Return the size of task that shares so many pictures out over the pool. No result depends on it."""
+    return min(max(math.ceil(pictures / work.pool.size), _LEAST_PICTURES_A_TASK), _MOST_PICTURES_A_TASK)
+
+
+def _collages(backgrounds: list[Masked], cut_outs: list[CutOut], seed: int, count: int) -> list[Collage]:
     with one_thread():
-        return fit_box_head(examples, min(_EPOCHS * len(examples), _MOST_STEPS), head, seed)
+        collager = Collager(backgrounds, cut_outs, seed)
+        return [collager.collage() for _ in range(count)]
+
+
+def _fitted(examples: list[BoxExample], head: Head, seed: int, steps: int) -> BoxHead:
+    with one_thread():
+        return fit_box_head(examples, steps, head, seed)
 
 
 def _find_in_frames(task: _FramesTask) -> _Findings:

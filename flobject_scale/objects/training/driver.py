@@ -1,6 +1,7 @@
 """The driver's part of training: decide whether to, merge the workers' counts, and keep checkpoints."""
 
 import re
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from flobject_scale.encoders.builtin import Words, current_vocabulary, load_vocabulary, model_file
 from flobject_scale.encoders.recipes import ModelRecipe
-from flobject_scale.encoders.token_cache import SAMPLED, cache_tokens, prune_sampled
-from flobject_scale.encoders.vocabulary import learn_vocabulary
+from flobject_scale.encoders.sample import Sample, SampleRequest, spread_sample, spread_samples
+from flobject_scale.encoders.token_cache import cache_sampled, prune_sampled
+from flobject_scale.encoders.vocabulary import VOCABULARY_FRAMES, is_vocabulary_due, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, METHODS
 from flobject_scale.settings import Choices, Settings, Train
@@ -42,15 +44,14 @@ def train_model(
     settings = settings or work.settings.train
     features = work.settings.features
     pair_count = work.catalogue.total(settings.eligible)
-    if pair_count:
-        learn_vocabulary(work)
+    sample = _learn_words_and_sample(work, settings) if pair_count and is_vocabulary_due(work) else None
     vocabulary = current_vocabulary(work.state, features)
     old_model = model_file(work.state, features, name)
     checkpoints = work.state.of_kind(f"checkpoints/{name}")
     if pair_count and vocabulary:
         recipe = _recipe(work, settings, vocabulary)
         if _reason(work, old_model, recipe, pair_count, after_any_change=on_request or bool(checkpoints)):
-            _train(work, name, settings, vocabulary, str(recipe))
+            _train(work, name, settings, vocabulary, str(recipe), sample)
             return
     else:
         message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
@@ -113,35 +114,65 @@ def check_name(name: str) -> None:
         raise UsageError(f"{name!r} cannot name a model; use small letters, digits, - and _")
 
 
-def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str) -> None:
-    """Choose the pairs or resume an earlier plan, run the sampler, fit any heads, and commit the model."""
-    from flobject_scale.encoders.sample import spread_sample
+def _request(work: Work, settings: Train) -> SampleRequest:
+    """Return which pairs to train on."""
+    repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
+    return SampleRequest(settings.eligible, settings.most_pairs(work.settings.features.feature_set), repeats)
+
+
+def _learn_words_and_sample(work: Work, settings: Train) -> Sample:
+    """Learn the vocabulary, and return the pairs to train on. The two share one scan, and one stage of tokens."""
+    from flobject_scale.objects.training.plan import most_chain_pairs
+
+    frames, pairs = spread_samples(work, [VOCABULARY_FRAMES, _request(work, settings)])
+    cache_sampled(work, frames.frames() + pairs.first(most_chain_pairs(work, settings)).frames())
+    learn_vocabulary(work, frames)
+    return pairs
+
+
+def _further_pairs(plan: File) -> int:
+    """Return how many pairs are to be folded in after a plan's chain."""
+    return int(plan.notes.get("further_pairs") or 0)
+
+
+def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str, pairs: Sample | None) -> None:
+    """Plan or resume the chain, run it, fold in any further pairs, fit any heads, and commit the model.
+
+    `pairs` are all that it is to train on, if they have been chosen already, and the chain's tokens cached.
+    """
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.objects.training.box_fitting import learn_box_head
+    from flobject_scale.objects.training.folding import fold_in
     from flobject_scale.objects.training.head_fitting import learn_head
-    from flobject_scale.objects.training.plan import TrainingPlan, put_plan, workers_for
+    from flobject_scale.objects.training.plan import TrainingPlan, most_chain_pairs, put_plan, workers_for
 
     feature_set = work.settings.features.feature_set
+    words = Words.current_recipe(work.state, work.settings.features)
+    assert words
+    chain_pairs = most_chain_pairs(work, settings)
     checkpoint_folder = f"checkpoints/{name}"
     plan = work.state.newest(f"{checkpoint_folder}/plan")  # an interrupted run's choice of pairs, if there was one
     if plan is None or plan.recipe != recipe:
-        repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
         plan = None  # a new one is written below, once the workers are known to have enough memory
-        sample = spread_sample(work, settings.eligible, settings.most_pairs(feature_set), repeats)
-        if feature_set.has_tokens:
-            cache_tokens(work, SAMPLED, sample.frames())
+        if pairs is None:
+            pairs = spread_sample(work, *_request(work, settings))
+            cache_sampled(work, pairs.first(chain_pairs).frames())
+        sample = pairs.first(chain_pairs)
     else:
         sample = TrainingPlan.load(work.folder, plan).sample
     with workers_for(sample, work.pool, settings):
         if plan is None:
-            words = Words.current_recipe(work.state, work.settings.features)
-            assert words
-            plan = put_plan(work, sample, words, f"{checkpoint_folder}/plan", recipe)
+            assert pairs
+            plan = put_plan(work, sample, len(pairs.row) - len(sample.row), words, f"{checkpoint_folder}/plan", recipe)
             work.commit([plan], work.state.of_kind(checkpoint_folder))
         # A trivial fit compiles the kernel here: the user hears of the wait, and this machine's workers find it cached.
         fit_flda([[0]], None, priors_of(settings), sweeps=1)
         model = _run_sampler(work, settings, plan, checkpoint_folder)
+    if _further_pairs(plan):
+        pairs = pairs or spread_sample(work, *_request(work, settings))
+        model = fold_in(work, settings, model, pairs.beyond(len(sample.row)), words, f"{checkpoint_folder}/folded")
+        model = model.scored(TrainingPlan.load(work.folder, plan).held_out, is_last=True)
     head = None
     box_head = None
     if feature_set.trains_head:
@@ -174,6 +205,7 @@ def _put_model(
     trained_with = work.settings.model_copy(update={"train": settings})
     data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with, head, box_head).to_bytes()
     counts = plan.counts | {
+        "pairs": plan.counts["pairs"] + _further_pairs(plan),
         "available": work.catalogue.total(settings.eligible),
         "tokens": int(model.word_counts.sum()),
         "topics": model.priors.topics,
@@ -201,24 +233,25 @@ def _run_sampler(work: Work, settings: Train, plan: File, checkpoint_folder: str
     held_out = TrainingPlan.load(work.folder, plan).held_out
     partitions = len(split(plan.counts["pairs"], settings.partitions))
 
-    def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:
-        """Share the partitions out between the workers that are ready, with one task for each.
+    def shared(saved_at: int, history: list[np.ndarray], save_in: str = "") -> Round:
+        """Return what a round's tasks share.
 
         `saved_at` counts the rounds before the last checkpoint. `save_in` is the folder for a new one, if it is due.
         """
-        workers = min(work.pool.ready, partitions)
         saved = work.state.of_kind(f"{checkpoint_folder}/state")
-        partition_ranges = pairwise(partitions * worker // workers for worker in range(workers + 1))
-        return [
-            Round(outbox, settings, plan, range(*bounds), saved, saved_at, history, save_in)
-            for bounds in partition_ranges
-        ]
+        return Round(outbox, settings, plan, saved, saved_at, history, save_in)
+
+    def tasks() -> list[range]:
+        """Share the partitions out between the workers that are ready, with one task for each."""
+        workers = min(work.pool.ready, partitions)
+        return [range(*bounds) for bounds in pairwise(partitions * worker // workers for worker in range(workers + 1))]
 
     if saved_counts := work.state.newest(f"{checkpoint_folder}/counts"):
         model = Model.from_arrays(tables.unpacked(work.folder.fetch(saved_counts)))
         work.progress.note(f"train: resuming at sweep {len(model.log_joint) * settings.sync_every}")
     else:
-        word_counts, moving_counts = zip(*work.pool.map(count_words, tasks(saved_at=0, history=[])), strict=True)
+        counts_by_task = work.pool.map(partial(count_words, shared(saved_at=0, history=[])), tasks())
+        word_counts, moving_counts = zip(*counts_by_task, strict=True)
         model = Model(np.sum(word_counts, axis=0), priors_of(settings), np.sum(moving_counts, axis=0))
 
     rounds_done = len(model.log_joint)  # it has an entry for each
@@ -230,7 +263,7 @@ def _run_sampler(work: Work, settings: Train, plan: File, checkpoint_folder: str
             history = [*history, model.word_counts]
             is_checkpoint_due = len(history) >= work.settings.faults.checkpoint_every and sweeps is not rounds[-1]
             save_in = f"{checkpoint_folder}/state" if is_checkpoint_due else ""
-            reports = list(work.pool.map(run_round, tasks(saved_at, history, save_in)))
+            reports = list(work.pool.map(partial(run_round, shared(saved_at, history, save_in)), tasks()))
             log_joint_terms = [term for report in reports for term in report.image_terms]
             model = model.merged(np.sum([report.change for report in reports], axis=0), log_joint_terms)
             is_last = sweeps is rounds[-1] or model.has_settled(settings.tolerance)

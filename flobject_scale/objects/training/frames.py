@@ -8,16 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.cluster.pool import Result, Task
-from flobject_scale.encoders.token_cache import TokenCache
+from flobject_scale.encoders.token_cache import read_tokens
 from flobject_scale.media import jpeg
 from flobject_scale.objects.training.plan import TrainingPlan
 from flobject_scale.stages.runner import Runner
-from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.vision import CELL
 from flobject_scale.vision.tokens import Tokens
-
-FRAMES_A_TASK = 32
 
 
 class Frame(NamedTuple):
@@ -36,26 +33,26 @@ class Masked(NamedTuple):
     instances: np.ndarray  # (height, width) int16: n for the nth object, 0 for background, and -1 where it is unknown
 
 
-def frame_groups(folder: Folder, plan: File, most: int) -> list[np.ndarray]:
+def frame_groups(folder: Folder, plan: File, most: int, frames_a_task: int) -> list[np.ndarray]:
     """Choose some of a plan's frames: every source's first one, then every source's second, and so on.
 
     Return their positions in the sample, in a group for each task.
     """
     ranks = TrainingPlan.load(folder, plan).sample.rank
     chosen = np.argsort(ranks, kind="stable")[:most]
-    return np.array_split(chosen, math.ceil(len(chosen) / FRAMES_A_TASK))
+    return np.array_split(chosen, math.ceil(len(chosen) / frames_a_task))
 
 
 def read_frames(folder: Folder, plan: TrainingPlan, positions: np.ndarray) -> Iterator[Frame]:
     """Yield the frames at some positions in a plan's sample."""
     sample = plan.sample
-    cache = TokenCache(folder, plan.tokens)
-    for position in positions:
-        shard = sample.shards[sample.shard[position]]
-        [row] = tables.read_rows(folder, shard.file, ["motion", "image"], [sample.row[position]])
-        picture = jpeg.decode(row["image"][0].as_py())
-        motion = tables.arrays_in(row["motion"])[0].reshape(len(picture) // CELL, -1, 2)
-        yield Frame(picture, cache[int(sample.content_hash[position])], motion, int(sample.rank[position]))
+    rows = dict(sample.read(folder, ["motion", "image"], positions))
+    all_tokens = read_tokens(folder, plan.tokens, sample.subset(positions).frames())
+    for position, tokens in zip(positions, all_tokens, strict=True):
+        flat_motion, image = rows[position]
+        picture = jpeg.decode(image.as_py())
+        motion = flat_motion.values.to_numpy().reshape(len(picture) // CELL, -1, 2)
+        yield Frame(picture, tokens, motion, int(sample.rank[position]))
 
 
 def in_order(runner: Runner, function: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:

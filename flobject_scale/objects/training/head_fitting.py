@@ -17,6 +17,7 @@ from flobject_scale.store.folder import File, Folder
 from flobject_scale.vision.tokens import Tokens
 
 _MOST_FRAMES = 512
+_FRAMES_A_TASK = 32  # fixed, since a task's sums are rounded
 
 
 class _Task(NamedTuple):
@@ -33,7 +34,7 @@ def learn_head(work: Work, plan: File, objectness: np.ndarray, *, uses_motion: b
     `objectness` has a score for each word of the vocabulary. With `uses_motion`, the frames' motion also guides the
     targets.
     """
-    groups = frame_groups(work.folder, plan, _MOST_FRAMES)
+    groups = frame_groups(work.folder, plan, _MOST_FRAMES, _FRAMES_A_TASK)
     tasks = [_Task(work.folder, plan, positions, objectness, uses_motion) for positions in groups]
     with running(work, Stage("masks", len(tasks), "batches")) as runner:
         statistics = in_order(runner, _ridge_statistics, tasks)

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from flobject_scale.cluster.pool import Pool, one_thread
 from flobject_scale.encoders.builtin import load_vocabulary
-from flobject_scale.encoders.descriptors import learned_patches
 from flobject_scale.encoders.sample import Sample
-from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
+from flobject_scale.encoders.token_cache import SAMPLED, token_files
+from flobject_scale.encoders.vocabulary import cached_patches
 from flobject_scale.errors import FlobjectError
+from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.stills import halves
 from flobject_scale.settings import Train
 from flobject_scale.stages.work import Work
@@ -27,6 +29,9 @@ _SAMPLE_ARRAYS = Sample._fields[1:]  # all but its shards
 _BYTES_A_TOKEN = 12
 _TOKENS_A_SECOND = 4e7  # roughly, on one core, and allowing for a chain that settles early
 _PAIRS_A_WORKER = 2000  # with fewer, a round is too short to be worth another node
+_LARGE_POOL = 2  # workers for each partition
+_LEAST_CHAIN_PAIRS = 5000
+_CHAIN_PAIRS_A_COUNT = 0.5  # for each cell of the table of words and topics
 _HELD_OUT_ONE_IN = 20  # pairs
 _MAX_HELD_OUT = 64
 _MEMORY_SHARE = 0.9  # of the workers' memory, that a suggested number of pairs would fill
@@ -35,59 +40,65 @@ _MEMORY_SHARE = 0.9  # of the workers' memory, that a suggested number of pairs 
 class TrainingPlan(NamedTuple):
     """The inputs of one training run. It is stored, so that every worker and any resumed run use the same."""
 
-    sample: Sample  # the pairs to train on, then those held out
+    sample: Sample  # the chain's pairs, then those held out
     words: Recipe
     tokens: list[File]  # cached tokens, from which learned words are computed; classic words are stored
     held_out: np.ndarray  # the `stills.halves` of the held-out pairs' words
 
-    @classmethod
-    def load(cls, folder: Folder, file: File) -> Self:
+    @staticmethod
+    @lru_cache(maxsize=1)
+    def load(folder: Folder, file: File) -> "TrainingPlan":
         """Read the file that `put_plan` wrote."""
         arrays = tables.unpacked(folder.fetch(file))
         shards, words, tokens = _FILES.validate_json(arrays["files"].tobytes())
-        return cls(Sample(shards, *(arrays[name] for name in _SAMPLE_ARRAYS)), words, tokens, arrays["held_out"])
+        sample = Sample(shards, *(arrays[name] for name in _SAMPLE_ARRAYS))
+        return TrainingPlan(sample, words, tokens, arrays["held_out"])
 
-    def words_of(self, folder: Folder, chosen: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield the flat words of the pairs at the `chosen` positions, in the order of `Sample.by_shard`.
+    def words_of(self, folder: Folder, chosen: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the positions and the flat words of the `chosen` pairs, in the store's order.
 
         Learned words are computed from cached tokens. Classic words are read from the shards' features.
         """
-        cache = TokenCache(folder, self.tokens)
-        for number, positions in self.sample.by_shard(chosen):
-            shard = self.sample.shards[number]
-            rows = self.sample.row[positions]
-            if self.tokens:
-                vocabulary = load_vocabulary(folder, self.words.files[0])
-                for group in tables.read_rows(folder, shard.file, ["content_hash", "height", "width"], rows):
-                    for content_hash, height, width in zip(*group.to_pydict().values(), strict=True):
-                        yield vocabulary.words(learned_patches(cache[content_hash], height, width)).ravel()
-            else:
-                for group in tables.read_rows(folder, shard.features[self.words.key], ["words"], rows):
-                    yield from tables.arrays_in(group[0])
+        if self.tokens:
+            vocabulary = load_vocabulary(folder, self.words.files[0])
+            for position, patches in cached_patches(folder, self.sample, self.tokens, chosen):
+                yield position, vocabulary.words(patches).ravel()
+        else:
+            for position, [words] in self.sample.read(folder, ["words"], chosen, self.words.key):
+                yield position, words.values.to_numpy()
 
 
-def put_plan(work: Work, sample: Sample, words: Recipe, place: str, recipe: str) -> File:
-    """Write the plan for a sample. Its last pairs are held out, and their words are stored with it.
+def most_chain_pairs(work: Work, settings: Train) -> int:
+    """Return how many pairs the chain of Gibbs sweeps takes, with those held out. Any further ones are folded in."""
+    counts = work.settings.features.words * priors_of(settings).topics
+    return max(round(_CHAIN_PAIRS_A_COUNT * counts), _LEAST_CHAIN_PAIRS)
+
+
+def put_plan(work: Work, sample: Sample, further_pairs: int, words: Recipe, place: str, recipe: str) -> File:
+    """Write the plan for the chain's sample. Its last pairs are held out, and their words are stored with it.
 
     `words` is the recipe of the encoder of words, `place` the plan's folder, and `recipe` that of the model to come.
     """
     features = work.settings.features
-    vocabulary_size = words.files[0].counts["words"]
     cached_tokens = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
     all_pairs = len(sample.row)
     training_pairs = all_pairs - min(all_pairs // _HELD_OUT_ONE_IN, _MAX_HELD_OUT)
-    held_out_positions = np.arange(training_pairs, all_pairs)
-    # Their words are read shard by shard, and are then put back into the sample's order.
-    reading_order = (position for _, positions in sample.by_shard(held_out_positions) for position in positions)
-    draft = TrainingPlan(sample, words, cached_tokens, held_out=np.empty(0))
-    with one_thread():
-        held_out = dict(zip(reading_order, draft.words_of(work.folder, held_out_positions), strict=True))
+    held_out = sample.subset(np.arange(training_pairs, all_pairs))
 
     arrays = {name: getattr(sample, name) for name in _SAMPLE_ARRAYS}
     arrays["files"] = np.frombuffer(_FILES.dump_json((sample.shards, words, cached_tokens)), np.uint8)
-    arrays["held_out"] = halves([held_out[position] for position in sorted(held_out)], vocabulary_size)
-    counts = {"pairs": training_pairs, "held_out": len(held_out), "words": vocabulary_size}
-    return work.outbox.put(place, "npz", tables.packed(arrays), recipe=recipe, counts=counts)
+    arrays["held_out"] = _halves_of(work.folder, TrainingPlan(held_out, words, cached_tokens, np.empty(0)))
+    counts = {"pairs": training_pairs, "held_out": len(held_out.row), "words": words.files[0].counts["words"]}
+    notes = {"further_pairs": further_pairs}
+    return work.outbox.put(place, "npz", tables.packed(arrays), recipe=recipe, counts=counts, notes=notes)
+
+
+def _halves_of(folder: Folder, plan: TrainingPlan) -> np.ndarray:
+    """Return the `stills.halves` of the words of all of a plan's pairs."""
+    positions = np.arange(len(plan.sample.row))
+    with one_thread():
+        words = dict(plan.words_of(folder, positions))
+    return halves([words[position] for position in sorted(words)], plan.words.files[0].counts["words"])
 
 
 @contextmanager
@@ -103,7 +114,9 @@ def workers_for(sample: Sample, pool: Pool, settings: Train) -> Iterator[None]:
     bytes_a_worker = pool.reservation
     workers_for_speed = pair_count // _PAIRS_A_WORKER
     workers_for_memory = math.ceil(needed_bytes / bytes_a_worker)
-    workers = min(max(pool.ready, workers_for_speed, workers_for_memory), settings.partitions)
+    # Asking a pool starts all the workers that fit, and waits for them. A large one need not be asked.
+    ready = settings.partitions if pool.peak >= _LARGE_POOL * settings.partitions else pool.ready
+    workers = min(max(ready, workers_for_speed, workers_for_memory), settings.partitions)
     with pool.keeping(workers, needed_bytes):  # it first gives a cluster time to grow to that much memory
         _check_memory(pair_count, needed_bytes, pool.memory)
         yield
