@@ -18,10 +18,10 @@ from benchmarks.latency import distant_bucket
 from benchmarks.simulation import corpora, extraction, indexing, quantizing, tables  # noqa: F401  # for stand-ins
 from benchmarks.simulation.calibration import Calibration, ray_costs, recording
 from benchmarks.simulation.corpora import Corpus
+from benchmarks.simulation.flda import million_pairs
 from benchmarks.simulation.nodes import CALM, Conditions
 from benchmarks.simulation.running import opened, real_seconds, simulate
 from benchmarks.simulation.stand_ins import STAND_INS
-from benchmarks.simulation.training import replayed_training
 from benchmarks.simulation.workers import simulated_workers
 from flobject_scale import pipeline
 from flobject_scale.ingest.extract import ExtractRequest
@@ -52,6 +52,7 @@ class Bench:
         self.footage = corpora.real_footage(folder / "footage", sized(20, 2), sized(corpora.CLIP_SECONDS, 1))
         self._file = folder / "calibration.json"
         self.calibration = Calibration.load(self._file) if self._file.exists() else Calibration()
+        self.calibration.facts["store"] = REAL_STORE
 
     def calibrate(self, names):
         """Time each command on real footage, and then the trials of the tasks that it does not show well."""
@@ -62,8 +63,7 @@ class Bench:
             if f"{name} seconds" not in facts:
                 command = partial(COMMANDS[name], self.uploaded(self.footage[0]))
                 with recording(self.calibration):
-                    facts[f"{name} seconds"], stages = real_seconds(REAL_STORE, name, command, REAL_WORKERS, SETTINGS)
-                facts.setdefault("training_seconds", stages.get("train"))
+                    facts[f"{name} seconds"], _ = real_seconds(REAL_STORE, name, command, REAL_WORKERS, SETTINGS)
                 self.calibration.save(self._file)
         tried = facts.setdefault("trials", [])
         if untried := [stand_in for name, stand_in in STAND_INS.items() if name not in tried]:
@@ -84,7 +84,7 @@ class Bench:
         film = footage / "film.mp4"
         return Corpus(name, lengths, film.stat().st_size / seconds_of(film))
 
-    def simulated(self, corpus, workers, names, conditions=None, is_quiet=True):
+    def simulated(self, corpus, workers, names, conditions=None, is_quiet=True, settings=()):
         """Yield each command's name and outcome on a new store. Each has a process of its own, as it would."""
         store = emptied(f"s3://bench/{corpus.name}")
         world = self.folder / f"{corpus.name}.world"
@@ -94,17 +94,16 @@ class Bench:
         for name in names:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 arguments = bucket, self.calibration, corpus, world, store, name, workers, conditions, is_quiet
-                yield name, process.submit(_simulate, *arguments).result()
+                yield name, process.submit(_simulate, *arguments, dict(settings)).result()
 
 
-def _simulate(bucket, calibration, corpus, world, store, name, workers, conditions, is_quiet):
+def _simulate(bucket, calibration, corpus, world, store, name, workers, conditions, is_quiet, settings):
     with (
         corpora.listed(corpus) as endpoint,
         simulated_workers(calibration, corpus, world if world.exists() else None) as simulated,
-        replayed_training(calibration, REAL_STORE),
     ):
         command = partial(COMMANDS[name], corpora.URI)
-        settings = SETTINGS | {"source.endpoint_url": endpoint}
+        settings = settings | {"source.endpoint_url": endpoint}
         outcome = simulate(bucket, store, name, command, simulated, workers, conditions, settings, is_quiet)
         simulated.ask(partial(_save, world))
     return outcome
@@ -137,7 +136,8 @@ def validation(bench, options):
     lengths = tuple((1, seconds_of(video)) for video in sorted(footage.iterdir()))
     conditions = Conditions(cpus_a_node=REAL_WORKERS, can_grow=False, **CALM)
     rows = []
-    for name, outcome in bench.simulated(bench.corpus("like", lengths, footage), 2, options.commands, conditions):
+    corpus = bench.corpus("like", lengths, footage)
+    for name, outcome in bench.simulated(corpus, 2, options.commands, conditions, settings=SETTINGS):
         seconds, stages = real[name]
         rows.append((f"`{name}`", seconds, outcome.seconds, f"{outcome.seconds / seconds - 1:+.0%}"))
         rows += [(f"its {stage}", stages[stage], outcome.stage_seconds.get(stage, 0.0), "") for stage in stages]
@@ -178,6 +178,7 @@ PARTS = {
     "validation": validation,
     "clips": lambda bench, options: at_scale(bench, options, "clips", options.clips, corpora.CLIP_SECONDS),
     "films": lambda bench, options: at_scale(bench, options, "films", options.films, FILM_SECONDS),
+    "flda": lambda bench, options: million_pairs(bench, emptied),
 }
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from statistics import fmean
@@ -127,9 +127,24 @@ class _RecordingConnection(Connection):
         return reply._replace(value=result)
 
 
+@contextmanager
 def recording(calibration):
-    """A block in which pools add their tasks' times to a calibration."""
-    return mock.patch.object(actors, "Connection", partial(_RecordingConnection, calibration))
+    """A block in which the times of pools' tasks, and of the driver's own long steps, are added to a calibration."""
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(actors, "Connection", partial(_RecordingConnection, calibration)))
+        for stand_in in STAND_INS.values():
+            if module := stand_in.driver_module:
+                recorded = partial(_recorded_step, calibration, stand_in, getattr(module, stand_in.function_name))
+                patches.enter_context(mock.patch.object(module, stand_in.function_name, recorded))
+        yield
+
+
+def _recorded_step(calibration, stand_in, step, *arguments):
+    function = partial(step, *arguments[:-1])
+    result, seconds, _ = _timed(function, arguments[-1])
+    call = {"seconds": seconds, "first": False} | stand_in.amounts(function, arguments[-1], result)
+    calibration.calls.setdefault(stand_in.name, []).append(call)
+    return result
 
 
 def ray_costs(calls):

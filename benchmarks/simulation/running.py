@@ -4,7 +4,7 @@ import pickle
 import re
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from pathlib import Path
@@ -12,6 +12,7 @@ from unittest import mock
 
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.nodes import Actor, Conditions, SimulatedCluster
+from benchmarks.simulation.stand_ins import STAND_INS
 from flobject_scale.cluster import actors
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Access
@@ -104,7 +105,11 @@ def _simulating(clock, cluster, simulated):
             mock.patch.object(actors, "Connection", return_value=cluster),
             _made_up_on_the_driver(filling_task, "choose", clock, simulated),
             _made_up_on_the_driver(filling_task, "time_a_frame", clock, simulated),
+            ExitStack() as steps,
         ):
+            for stand_in in STAND_INS.values():
+                if module := stand_in.driver_module:
+                    steps.enter_context(_made_up_on_the_driver(module, stand_in.function_name, clock, simulated))
             yield
     finally:
         _current.pop()

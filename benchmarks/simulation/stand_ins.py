@@ -1,6 +1,7 @@
 """What a stand-in for a kind of task is, and what it may use to make up a result."""
 
 import hashlib
+import inspect
 import random
 import secrets
 from abc import ABC, abstractmethod
@@ -12,11 +13,13 @@ STAND_INS = {}
 
 
 def name_of(function):
-    """A task function's name, as "module.function". One that is bound to a derived table also has ":" and its stage."""
+    """A task function's name, as "module.function". After ":" comes any bound table's stage, or wrapped function."""
     bound = function.args if isinstance(function, partial) else ()
     while isinstance(function, partial):
         function = function.func
     name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+    if bound and inspect.isfunction(bound[0]):
+        return f"{name}:{bound[0].__name__}"
     return f"{name}:{bound[0].stage}" if bound and hasattr(bound[0], "stage") else name
 
 
@@ -25,10 +28,15 @@ class StandIn(ABC):
 
     name: str
     work: tuple[str, ...]  # the amounts that its time grows with
+    driver_module = None  # the function's, if the driver calls it itself. Its last argument then counts as the task
 
     def __init_subclass__(cls):
         if "name" in vars(cls):
             STAND_INS[cls.name] = cls()
+
+    @property
+    def function_name(self):
+        return self.name.partition(".")[2]
 
     @abstractmethod
     def amounts(self, function, task, result):
