@@ -15,7 +15,7 @@ import av
 
 from benchmarks.common import parser_of, scratch, sized, table
 from benchmarks.latency import distant_bucket
-from benchmarks.simulation import corpora, extraction, indexing, quantizing, tables  # noqa: F401  # for stand-ins
+from benchmarks.simulation import corpora, discovering, duplicating, indexing, quantizing, tracking  # noqa: F401
 from benchmarks.simulation.calibration import Calibration, ray_costs, recording
 from benchmarks.simulation.corpora import Corpus
 from benchmarks.simulation.flda import million_pairs
@@ -40,7 +40,14 @@ def run(source, work):
 
 
 # In the order in which they go over one store.
-COMMANDS = {"run": run}
+COMMANDS = {
+    "run": run,
+    "discover": lambda _, work: pipeline.discover(work, (), every_frame=False, dry_run=False),
+    "track": lambda _, work: pipeline.track(work, (), dry_run=False),
+    "duplicates": lambda _, work: pipeline.duplicates(work, prefer=()),
+}
+REAL_COMMANDS = COMMANDS | {"track": tracking.track_a_few}
+VALIDATED = ("run", "discover")
 
 
 class Bench:
@@ -61,17 +68,19 @@ class Bench:
             self.calibration.ray = ray_costs(sized(1000, 10))
         for name in names:
             if f"{name} seconds" not in facts:
-                command = partial(COMMANDS[name], self.uploaded(self.footage[0]))
+                command = partial(REAL_COMMANDS[name], self.uploaded(self.footage[0]))
                 with recording(self.calibration):
                     facts[f"{name} seconds"], _ = real_seconds(REAL_STORE, name, command, REAL_WORKERS, SETTINGS)
                 self.calibration.save(self._file)
         tried = facts.setdefault("trials", [])
-        if untried := [stand_in for name, stand_in in STAND_INS.items() if name not in tried]:
+        needed = [stand_in for stand_in in STAND_INS.values() if f"{stand_in.command} seconds" in facts]
+        if untried := [stand_in for stand_in in needed if stand_in.name not in tried]:
             with recording(self.calibration), opened(REAL_STORE, "", 1, SETTINGS) as work:
                 for stand_in in untried:
                     for function, tasks in stand_in.trials(work):
                         list(work.pool.map(function, tasks))
                     tried.append(stand_in.name)
+                    self.calibration.save(self._file)
             self.calibration.save(self._file)
 
     def uploaded(self, footage):
@@ -85,10 +94,11 @@ class Bench:
         return Corpus(name, lengths, film.stat().st_size / seconds_of(film))
 
     def simulated(self, corpus, workers, names, conditions=None, is_quiet=True, settings=()):
-        """Yield each command's name and outcome on a new store. Each has a process of its own, as it would."""
-        store = emptied(f"s3://bench/{corpus.name}")
+        """Yield each command's name and outcome, with a new store for `run`. Each has a process of its own."""
+        store = f"s3://bench/{corpus.name}"
         world = self.folder / f"{corpus.name}.world"
         if "run" in names:
+            emptied(store)
             world.unlink(missing_ok=True)
         bucket = replace(self.bucket, client=None)
         for name in names:
@@ -129,15 +139,13 @@ def validation(bench, options):
     footage = bench.footage[1]
     source = bench.uploaded(footage)
     store = emptied("s3://bench/real")
-    real = {
-        name: real_seconds(store, name, partial(COMMANDS[name], source), REAL_WORKERS, SETTINGS)
-        for name in options.commands
-    }
+    names = [name for name in options.commands if name in VALIDATED]
+    real = {name: real_seconds(store, name, partial(COMMANDS[name], source), REAL_WORKERS, SETTINGS) for name in names}
     lengths = tuple((1, seconds_of(video)) for video in sorted(footage.iterdir()))
     conditions = Conditions(cpus_a_node=REAL_WORKERS, can_grow=False, **CALM)
     rows = []
     corpus = bench.corpus("like", lengths, footage)
-    for name, outcome in bench.simulated(corpus, 2, options.commands, conditions, settings=SETTINGS):
+    for name, outcome in bench.simulated(corpus, 2, names, conditions, settings=SETTINGS):
         seconds, stages = real[name]
         rows.append((f"`{name}`", seconds, outcome.seconds, f"{outcome.seconds / seconds - 1:+.0%}"))
         rows += [(f"its {stage}", stages[stage], outcome.stage_seconds.get(stage, 0.0), "") for stage in stages]

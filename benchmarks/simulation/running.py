@@ -1,5 +1,6 @@
 """Running a batch command for real or against simulated workers, and measuring it."""
 
+import hashlib
 import pickle
 import re
 import time
@@ -10,14 +11,17 @@ from functools import partial, wraps
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
+
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.nodes import Actor, Conditions, SimulatedCluster
 from benchmarks.simulation.stand_ins import STAND_INS
 from flobject_scale.cluster import actors
+from flobject_scale.copies.duplicates import batches, reviewing
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Access
 from flobject_scale.stages import filling_task
-from flobject_scale.store import log
+from flobject_scale.store import log, tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Folder
 from flobject_scale.upkeep.opening import working
@@ -105,6 +109,8 @@ def _simulating(clock, cluster, simulated):
             mock.patch.object(actors, "Connection", return_value=cluster),
             _made_up_on_the_driver(filling_task, "choose", clock, simulated),
             _made_up_on_the_driver(filling_task, "time_a_frame", clock, simulated),
+            _made_up_on_the_driver(reviewing, "review", clock, simulated),
+            _links_written_on_demand(clock, simulated),
             ExitStack() as steps,
         ):
             for stand_in in STAND_INS.values():
@@ -130,6 +136,28 @@ def _made_up_on_the_driver(module, name, clock, simulated):
         return pickle.loads(result)
 
     return mock.patch.object(module, name, made_up)
+
+
+def _links_written_on_demand(clock, simulated):
+    """Have made-up files of links become real ones just before the driver reads them."""
+    real = batches.links_in
+
+    def links_in(folder, files):
+        with clock.stopped():
+            written = simulated.ask(partial(_written, folder, files))
+        return real(folder, written)
+
+    return mock.patch.object(batches, "links_in", links_in)
+
+
+def _written(folder, files, world):
+    def write(file):
+        data = tables.encoded(pa.concat_tables(world.contents[file.path]), row_group=None)
+        world.bytes_written -= len(data)  # the file has been counted, and the relay counts it again
+        folder.write(file.path, data)
+        return file.model_copy(update={"size": len(data), "sha256": hashlib.sha256(data).hexdigest()})
+
+    return folder.map_reads(write, files)
 
 
 def _peak_bytes():

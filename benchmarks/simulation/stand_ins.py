@@ -27,6 +27,7 @@ class StandIn(ABC):
     """Takes the place of one task function. A function that has none is really run, and takes the time that it took."""
 
     name: str
+    command = "run"  # after whose real run it can be tried
     work: tuple[str, ...]  # the amounts that its time grows with
     driver_module = None  # the function's, if the driver calls it itself. Its last argument then counts as the task
 

@@ -22,6 +22,7 @@ class MadeUpTable(ABC):
     """Makes up a derived table's choices and rows. A subclass registers the stand-ins for that table's tasks."""
 
     stage: str
+    command = "run"
     coverage = Coverage.EVERY_FRAME
     work = "frames"  # the amount that the time of computing grows with: the chosen frames, or the new rows
     trial_groups = None  # how many of the real shard's groups a trial computes, if not all
@@ -69,6 +70,7 @@ class _TableStandIn(StandIn):
 
     def __init__(self, made_up):
         self.name = f"filling_task.{self.function_name}:{made_up.stage}"
+        self.command = made_up.command
         self._made_up = made_up
 
     def _trial_parts(self, work):
@@ -179,8 +181,13 @@ def merged_file(world, outbox, files):
     """The made-up file that takes the place of some."""
     counts = sum((Counter(file.counts) for file in files), Counter())
     size = max(sum(file.size for file in files if file.counts["rows"]), _EMPTY_BYTES)
-    fields = {"recipe": files[0].recipe, "span": table_files._hull(files), "notes": files[0].notes}
-    return world.file(outbox, files[0].path.rpartition("/")[0], "parquet", size, counts={"rows": 0, **counts}, **fields)
+    span = table_files._hull(files) if files[0].span else None
+    notes = {name: note for file in files for name, note in file.notes.items()}
+    fields = {"recipe": files[0].recipe, "span": span, "notes": notes, "counts": {"rows": 0, **counts}}
+    merged = world.file(outbox, files[0].path.rpartition("/")[0], "parquet", size, **fields)
+    if files[0].path in world.contents:
+        world.contents[merged.path] = [rows for file in files for rows in world.contents.pop(file.path)]
+    return merged
 
 
 class MergingTables(StandIn):

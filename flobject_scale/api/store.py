@@ -392,7 +392,7 @@ class Store:
             if not undo:
                 removal.notes.append(removal.summary(catalogue))
         else:
-            with self._editing() as work:
+            with self._editing(local=removal.is_small) as work:
                 if work.state.length != catalogue.state.length:  # the store has changed since the plan
                     removal = plan(work.catalogue)
                 remove(work, removal)
@@ -412,9 +412,13 @@ class Store:
 
     def verify(self) -> list[Damage]:
         """Check every file against its checksum, and mark the damaged ones for the next run to rebuild."""
+        from flobject_scale.upkeep.node_check import check_reading_node
+        from flobject_scale.upkeep.opening import pool_of
         from flobject_scale.upkeep.repair import verify
 
-        return verify(self.folder, self.progress)
+        check = partial(check_reading_node, self.folder)
+        with pool_of(self.workers, self.address, self.settings(), self.progress, lambda: check) as pool:
+            return verify(self.folder, self.progress, pool)
 
     def status(self, *, check: bool = False) -> Status:
         """Return what the store holds. `check` looks at each source's path; otherwise `gone` is what runs saw."""
@@ -735,12 +739,12 @@ class Store:
         if not is_current(self.folder, self.reader.state()):
             self.progress.note(f"report: {self.report()}")
 
-    def _editing(self) -> AbstractContextManager[Work]:
-        """Open the store for a small change in this process, such as a removal.
+    def _editing(self, *, local: bool = True) -> AbstractContextManager[Work]:
+        """Open the store for a change such as a removal, by default in this process.
 
         Such a change encodes nothing, so the caller's choices of features and models are left out, and not remembered.
         """
-        return self._without("features.set", *MOVABLE)._working(local=True)
+        return self._without("features.set", *MOVABLE)._working(local=local)
 
     def _without(self, *settings: str) -> Store:
         """Return a handle on the same store that lacks the caller's choices of these settings."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from flobject_scale.cli.options import AsJson, with_settings, with_store
+from flobject_scale.cli.options import AsJson, with_settings, with_store, with_store_and_workers
 from flobject_scale.cli.show import show
 from flobject_scale.cli.status import show_status
 
@@ -60,7 +60,7 @@ def serve(
 
 
 @app.command()
-@with_store
+@with_store_and_workers
 def verify(store: "Store", as_json: AsJson = False) -> None:
     """Check every file, and mark damaged ones for `run` to rebuild."""
     damage = store.verify()
@@ -71,7 +71,7 @@ def verify(store: "Store", as_json: AsJson = False) -> None:
 
 
 @app.command()
-@with_store
+@with_store_and_workers
 def remove(
     store: "Store",
     sources: Annotated[

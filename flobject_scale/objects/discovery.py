@@ -23,6 +23,7 @@ from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import fill
 from flobject_scale.stages.frame_table import FrameTable
 from flobject_scale.stages.table import Context, Row
+from flobject_scale.stages.table_files import merge_small_files
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.folder import File, Folder, versioned
 from flobject_scale.store.index_files import OBJECT_INDEX
@@ -47,6 +48,7 @@ class Objects(FrameTable):
     place = "objects"
     schema = OBJECTS
     reads = (*PLACE, "content_hash", "motion", "image")
+    is_merged_by_its_stage = True
 
     def __init__(self, model: File, centres: Centres, *, uses_gpus: bool) -> None:
         self._model = model
@@ -98,6 +100,8 @@ def discover(
     current = list(filter(table.is_current, table.files(work.state)))
     if not dry_run and any(FRESH in file.counts for file in current):
         update_groups(work, features, current)
+    if not dry_run:
+        merge_small_files(work, table.place)
     return Discovered(*filled)
 
 

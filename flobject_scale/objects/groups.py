@@ -3,8 +3,7 @@
 A group's members are discovered objects and tracks.
 """
 
-import zlib
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,23 +11,24 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from flobject_scale.errors import UsageError
 from flobject_scale.names import LIKELY_SCORE
+from flobject_scale.objects.sampling import ungrouped_sample
 from flobject_scale.objects.stored import best_members
 from flobject_scale.settings import Features
-from flobject_scale.stages.table_files import put_successor
+from flobject_scale.stages.table_files import is_of_sources, put_merged, read_files, reading_batches, rewriting_batches
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.digests import head_of
 from flobject_scale.store.entries import Source, serials_of
-from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.label_tables import normal_name
 from flobject_scale.store.object_tables import (
     GROUPS,
     MEMBER_TABLES,
-    OBJECTS,
     SPACE,
     has_tracks,
     member_files,
@@ -41,7 +41,6 @@ FRESH = "fresh frames"  # a count that a file of members has until the groups ha
 _LINKAGE = 0.5  # the least mean cosine between the objects of two clusters that are joined
 _MEMBER_COSINE = 0.6  # the least cosine of an object with its group's centre
 _LEAST_OBJECTS = 2  # of a new group. One track is enough, as it has been seen in many frames
-_MOST_CLUSTERED = 3000  # objects
 _OLDER_FILES = 4  # of each table, from earlier runs, from which members are also drawn for clustering
 _MAX_NAME = 200
 _EXAMPLES = 10
@@ -87,18 +86,16 @@ def update_groups(work: Work, features: Features, current: Sequence[File]) -> No
 
     def comparable(place: str) -> list[File]:
         """Return the table's files that have embeddings of these features."""
-        files = work.state.of_kind(place)
-        return [
-            file for file in files if file.counts["rows"] and (file.path in paths or file.notes.get(SPACE) == space)
-        ]
+        return [file for file in work.state.of_kind(place) if file.path in paths or file.notes.get(SPACE) == space]
 
     fresh = [file for file in current if FRESH in file.counts]
     sampled = [file for file in fresh if file.counts["rows"]]
     for place in MEMBER_TABLES:
-        sampled += [file for file in comparable(place) if FRESH not in file.counts][-_OLDER_FILES:]
+        older = [file for file in comparable(place) if file.counts["rows"] and FRESH not in file.counts]
+        sampled += older[-_OLDER_FILES:]
     rows = stored_groups(work.catalogue).to_pylist()
     _note_names_left_behind(work, rows, space)
-    clusters = _new_groups(work.catalogue, _ungrouped_sample(work.catalogue, sampled))
+    clusters = _new_groups(work.catalogue, ungrouped_sample(work, sampled))
     new_rows = [
         {"group": number, "name": "", "hidden": False, "space": space, **cluster}
         for number, cluster in enumerate(clusters, len(rows) + 1)
@@ -108,11 +105,9 @@ def update_groups(work: Work, features: Features, current: Sequence[File]) -> No
         if new_rows:
             save_groups(work, rows + new_rows)
             centres = Centres([row["group"] for row in new_rows], np.array([row["centre"] for row in new_rows]))
-            files = [file for place in MEMBER_TABLES for file in comparable(place)]
-            for change in work.pool.map(partial(_regrouped, work.outbox, centres), files):
-                if change:
-                    old, new = change
-                    work.commit([new], [old])
+            batches = [batch for place in MEMBER_TABLES for batch in rewriting_batches(work, place, comparable(place))]
+            changes = list(filter(None, work.pool.map(partial(_regrouped, work.outbox, centres), batches)))
+            work.commit([new for _, new in changes], drop=[file for batch, _ in changes for file in batch])
 
 
 def _no_longer_fresh(file: File, space: str) -> File:
@@ -138,18 +133,19 @@ def forget_groups(work: Work, sources: Sequence[Source]) -> None:
     """
     rows = stored_groups(work.catalogue).to_pylist() if sources else []
     founders = {row["group"]: set(row["founders"] or ()) for row in rows if row["centre"]}
-    ended = _ending_groups(work.catalogue, founders, sources) if founders else set()
+    ended = _ending_groups(work, founders, sources) if founders else set()
     if ended:
         blank = {"name": "", "space": "", "centre": [], "guess": "", "founders": []}
         save_groups(work, [row | blank if row["group"] in ended else row for row in rows])
 
 
-def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources: Sequence[Source]) -> set[int]:
+def _ending_groups(work: Work, founders: dict[int, set[str]], sources: Sequence[Source]) -> set[int]:
     """Return the groups that lose their last founder and their last high-scoring member with these sources.
 
     A group's founders are the sources that its centre came from. `founders` names them by fingerprint: the start of a
     content key, which stays the same when a file is extracted again.
     """
+    catalogue = work.catalogue
     source_ids = {source.source_id for source in sources}
     if len(source_ids) == catalogue.sources.total():
         return set(founders)
@@ -157,10 +153,10 @@ def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources:
     staying_fingerprints = _fingerprints_held_by_others(catalogue, fingerprints.union(*founders.values()), source_ids)
     # A source that was only extracted again has a successor with the same fingerprint, and is not leaving.
     leaving_sources = [source for source in sources if head_of(source.content) not in staying_fingerprints]
-    losing_objects = _groups_of(catalogue, leaving_sources)
+    losing_objects = _groups_of(work, leaving_sources)
     losing_founders = {group for group, of_group in founders.items() if of_group & fingerprints}
     no_founder_left = {group for group, of_group in founders.items() if of_group.isdisjoint(staying_fingerprints)}
-    return _without_members(catalogue, (losing_objects | losing_founders) & no_founder_left, source_ids)
+    return _without_members(work, (losing_objects | losing_founders) & no_founder_left, source_ids)
 
 
 def _fingerprints_held_by_others(catalogue: Catalogue, fingerprints: set[str], source_ids: set[str]) -> set[str]:
@@ -172,29 +168,30 @@ def _fingerprints_held_by_others(catalogue: Catalogue, fingerprints: set[str], s
     return {head_of(key) for key, ids in holders.items() if set(ids) - source_ids - {""}}
 
 
-def _groups_of(catalogue: Catalogue, sources: Sequence[Source]) -> set[int]:
+def _groups_of(work: Work, sources: Sequence[Source]) -> set[int]:
     """Return the groups that these sources' objects and tracks are in."""
     ids = pa.array([source.source_id for source in sources], pa.string())
     serials = serials_of(sources)
-    files = [file for file in member_files(catalogue.state) if file.covers_any(serials)]
-    groups = set[int]()
-    for table in objects_in(catalogue, ["frame_id"], files=files):
-        of_sources = table.filter(tables.is_of(table, ids))
-        groups.update(of_sources["group"].drop_null().unique().to_pylist())
-    return groups
+    files = [file for file in member_files(work.state) if file.covers_any(serials)]
+    found = work.pool.map(partial(_groups_in, work.folder, is_of_sources(ids)), reading_batches(files))
+    return set[int]().union(*found)
 
 
-def _without_members(catalogue: Catalogue, groups: set[int], source_ids: set[str]) -> set[int]:
+def _without_members(work: Work, groups: set[int], source_ids: set[str]) -> set[int]:
     """Return those groups that have no likely member in any other source than these."""
-    if not groups:
-        return groups
-    ids = pa.array(source_ids, pa.string())
-    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE, member_files(catalogue.state)):
-        of_others = table.filter(~tables.is_of(table, ids))
-        groups = groups - set(of_others["group"].unique().to_pylist())
+    is_other_member = ~is_of_sources(pa.array(source_ids, pa.string())) & (pc.field("score") >= LIKELY_SCORE)
+    queue = deque(reading_batches(member_files(work.state)) if groups else ())
+    for wave in work.pool.waves(partial(_groups_in, work.folder, is_other_member), queue):
+        groups = groups.difference(*wave)
         if not groups:
-            break
+            queue.clear()
     return groups
+
+
+def _groups_in(folder: Folder, condition: pc.Expression, files: list[File]) -> set[int]:
+    """Return the groups of those members in some files that meet a condition."""
+    parts = folder.map_reads(partial(tables.read_columns, folder, columns=["frame_id", "score", "group"]), files)
+    return {group for part in parts for group in part.filter(condition)["group"].drop_null().unique().to_pylist()}
 
 
 def list_groups(catalogue: Catalogue, files: Sequence[File] | None = None) -> list[Group]:
@@ -239,34 +236,17 @@ def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | Non
     save_groups(work, [row | changes if row["group"] in ids else row for row in rows])
 
 
-def _ungrouped_sample(catalogue: Catalogue, files: list[File]) -> pa.Table:
-    """Return `embedding`, `frame_id` and `is_track` for a sample of the likely members that have no group.
-
-    It takes those whose embeddings have the lowest checksums, and so does not depend on the order of the files.
-    """
-    columns = ["embedding", "frame_id"]
-    schema = pa.schema([*map(OBJECTS.field, columns), ("order", pa.uint32()), ("is_track", pa.bool_())])
-    sample = schema.empty_table()
-    for file, table in zip(files, objects_in(catalogue, columns, LIKELY_SCORE, files), strict=True):
-        ungrouped = table.filter(table["group"].is_null()).select(columns)
-        order = pa.array([zlib.crc32(vector.data) for vector in tables.arrays_in(ungrouped["embedding"])], pa.uint32())
-        is_track = pa.repeat(has_tracks(file), len(ungrouped))
-        sample = pa.concat_tables([sample, pa.table([*ungrouped.columns, order, is_track], schema=schema)])
-        sample = sample.sort_by("order")[:_MOST_CLUSTERED]
-    return sample
-
-
 def _new_groups(catalogue: Catalogue, sample: pa.Table) -> list[dict[str, Any]]:
-    """Cluster an `_ungrouped_sample`, and return each cluster's `centre` and `founders`, largest first.
+    """Cluster an `ungrouped_sample`, and return each cluster's `centre` and `founders`, largest first.
 
     The founders are the sources of its members, each named by the start of its content key.
     """
     embeddings = np.array(tables.arrays_in(sample["embedding"]))
     source_ids = tables.source_ids(sample).to_numpy()
     is_track = sample["is_track"].to_numpy()
-    fingerprints = {
-        source_id: head_of(source.content) for source_id, source in catalogue.sources.get_many(source_ids).items()
-    }
+    fingerprints = {}
+    for page in catalogue.sources.select(source_ids, ["source_id", "content"]):
+        fingerprints |= {row["source_id"]: head_of(row["content"]) for row in page.to_pylist()}
     return [
         {
             "centre": unit(embeddings[members].mean(axis=0)),
@@ -280,26 +260,28 @@ def _new_groups(catalogue: Catalogue, sample: pa.Table) -> list[dict[str, Any]]:
 def _clusters(embeddings: np.ndarray) -> list[np.ndarray]:
     """Return a mask of the members of each cluster that average linkage finds, largest first."""
     from scipy.cluster import hierarchy
+    from scipy.spatial.distance import squareform
 
     if len(embeddings) < 2:  # too few to link
         return [np.ones(1, bool) for _ in embeddings]
-    clusters = hierarchy.fcluster(hierarchy.linkage(embeddings, "average", "cosine"), 1 - _LINKAGE, "distance")
+    vectors = embeddings / np.linalg.norm(embeddings.astype(np.float64), axis=1, keepdims=True)
+    distances = squareform(1 - vectors @ vectors.T, checks=False).clip(min=0)  # many times faster than SciPy's own
+    clusters = hierarchy.fcluster(hierarchy.linkage(distances, "average"), 1 - _LINKAGE, "distance")
     return [clusters == cluster for cluster, _ in Counter(clusters).most_common()]
 
 
-def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File] | None:
-    """Put a file's ungrouped members into these groups. Return the old file and the new, or None if none fits."""
-    table = tables.read_columns(outbox.folder, file, ["group", "embedding"])
+def _regrouped(outbox: Outbox, centres: Centres, files: list[File]) -> tuple[list[File], File] | None:
+    """Put some files' ungrouped members into these groups. Return the old files and one new, or None for no change."""
+    table = read_files(outbox.folder, files)
     before = table["group"].to_pylist()
     after = before.copy()
     for row, embedding in enumerate(table["embedding"]):
         if before[row] is None and embedding.is_valid:  # a frame without objects has a row without an embedding
             after[row] = centres.group_of(embedding.values.to_numpy())
-    if after == before:
+    if after == before and len(files) == 1:
         return None
-    table = tables.read(outbox.folder, file)
     table = table.set_column(table.column_names.index("group"), "group", pa.array(after, pa.int32()))
-    return file, put_successor(outbox, file, table)
+    return files, put_merged(outbox, files, table)
 
 
 def _members(catalogue: Catalogue, files: Sequence[File]) -> dict[int, Counter[str]]:

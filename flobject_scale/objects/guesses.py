@@ -10,13 +10,15 @@ from flobject_scale.encoders.text import Text
 from flobject_scale.errors import NotFoundError
 from flobject_scale.objects.groups import save_groups
 from flobject_scale.objects.portraits import crop_vectors
-from flobject_scale.objects.stored import best_members, object_by_id
-from flobject_scale.stages.work import Work, runs_of, timed
-from flobject_scale.store.object_tables import stored_groups
+from flobject_scale.objects.stored import best_ids, object_by_id, scored_members
+from flobject_scale.stages.table import Context
+from flobject_scale.stages.table_files import reading_batches
+from flobject_scale.stages.work import Work, timed
+from flobject_scale.store.folder import File
+from flobject_scale.store.object_tables import member_files, stored_groups
 
 _EXAMPLES = 6
 _MARGIN = 0.1
-_GROUPS_AT_ONCE = 256
 
 
 @timed("names")
@@ -32,33 +34,37 @@ def guess_names(work: Work) -> None:
     if not due:
         return
     assert isinstance(encoder, Text)
-    examples = best_members(work.catalogue, _EXAMPLES, due)
+    context = Context(work.catalogue, work.settings)
+    batches = reading_batches(member_files(work.state))
+    examples = best_ids(work.pool.map(partial(_best_members, context, due), batches), _EXAMPLES)
     guesses = dict.fromkeys(due, "")
     with (
         work.pool.on_gpus(),
         work.pool.reserving(Text.memory),
         work.progress.task("names", len(examples), "groups") as advance,
     ):
-        for groups in runs_of(examples, lambda _: 1, _GROUPS_AT_ONCE):  # in batches, to limit the crops in memory
-            crops = {group: _crops(work, examples[group]) for group in groups}
-            tasks = [(group, crops[group]) for group in groups if crops[group]]
-            for group, guess in work.pool.map(partial(_guess, encoder), tasks):
-                guesses[group] = guess
-                advance(1)
+        for group, guess in work.pool.map(partial(_guess, context, encoder), examples.items()):
+            guesses[group] = guess
+            advance(1)
     save_groups(work, [row | {"guess": guesses.get(row["group"], row["guess"])} for row in rows])
 
 
-def _crops(work: Work, ids: list[str]) -> list[np.ndarray]:
+def _best_members(context: Context, groups: list[int], files: list[File]) -> dict[int, list[tuple[float, str]]]:
+    return scored_members(context.catalogue, _EXAMPLES, groups, files)
+
+
+def _crops(context: Context, ids: list[str]) -> list[np.ndarray]:
     """Return a picture of each of these objects and tracks, with a margin around it."""
     crops = []
     for object_id in ids:
         with suppress(NotFoundError):  # its frame was in a damaged file
-            crops.append(object_by_id(work.catalogue, object_id).crop(_MARGIN))
+            crops.append(object_by_id(context.catalogue, object_id).crop(_MARGIN))
     return crops
 
 
-def _guess(encoder: Text, task: tuple[int, list[np.ndarray]]) -> tuple[int, str]:
+def _guess(context: Context, encoder: Text, task: tuple[int, list[str]]) -> tuple[int, str]:
     """Return a group's id, and the word that best fits the mean vector of its members' crops."""
-    group, crops = task
-    vectors = [vector for vector in crop_vectors(encoder, crops) if vector is not None]
+    group, ids = task
+    crops = _crops(context, ids)
+    vectors = [vector for vector in crop_vectors(encoder, crops) if vector is not None] if crops else []
     return group, encoder.name_for(np.mean(vectors, axis=0)) if vectors else ""

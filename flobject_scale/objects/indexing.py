@@ -1,5 +1,6 @@
 """The indexes of discovered objects and of tracks. Each has the form of a scene index, with a row for each thing."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -12,7 +13,7 @@ from flobject_scale.encoders.encoding import drop_recipes
 from flobject_scale.encoders.text import Text
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.portraits import encode_portraits
-from flobject_scale.search.index.blocks import FRAME, TRACK, IndexBlock, frames_in, read_frame_columns
+from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, TRACK, IndexBlock, frames_in, read_frame_columns
 from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.coverage import FilesBySerial
 from flobject_scale.stages.table import Context
@@ -25,7 +26,8 @@ from flobject_scale.store.log import Recipe, State
 from flobject_scale.store.object_tables import PLACE
 
 ROW_COLUMNS = (*PLACE, "box", "moved")
-_FRAMES_A_BLOCK = 2**15  # so that a row's number fits its id, even with thirty things in every frame
+_FRAMES_A_BLOCK = 2**15  # of tracks, which are few. Their frames are read too, so small blocks share out that work
+_OBJECTS_A_BLOCK = 0.6 * BLOCK_ROWS  # so that no two blocks fit into one, and are written again
 
 # Makes the rows of a block: from its shards, the files that may have their things, and the length of a vector.
 _BlockMaker = Callable[[Context, list[Shard], list[File], int], IndexBlock]
@@ -107,14 +109,28 @@ def _add_blocks(work: Work, recipe: Recipe, make_block: _BlockMaker) -> None:
     """
     files = indexed_files(work.state, recipe)
     end_serial = max((file.span[1] if file.span else work.serial for file in files), default=0)
-    tasks = []  # a run of unindexed shards for each new block, with the files that have their things
+    files_by_serial = FilesBySerial(files)
+
+    def size_of(shard: Shard) -> float:
+        """Return about how much of a block a shard fills."""
+        if recipe.encoder != OBJECT_INDEX:
+            return shard.usable / _FRAMES_A_BLOCK
+        return sum(_rows_about(shard, file) for file in files_by_serial.overlapping(*shard.span)) / _OBJECTS_A_BLOCK
+
+    tasks = deque[tuple[list[Shard], list[File]]]()  # a run of unindexed shards, with the files that have their things
     for gap in IndexFiles.of(work.state, recipe.key).gaps(0, end_serial):
-        for shards in runs_of(work.catalogue.shards_in(*gap), lambda shard: shard.usable, _FRAMES_A_BLOCK):
-            tasks.append((shards, [file for file in files if file.overlaps(shards[0].first, shards[-1].span[1])]))
+        for shards in runs_of(work.catalogue.shards_in(*gap), size_of, 1):
+            tasks.append((shards, files_by_serial.overlapping(shards[0].first, shards[-1].span[1])))
     if tasks:
         put = partial(_put_block, Context(work.catalogue, work.settings), work.outbox, recipe, make_block)
-        for block in work.pool.map(put, tasks):
-            work.commit([block])
+        for blocks in work.pool.waves(put, tasks):
+            work.commit(blocks)
+
+
+def _rows_about(shard: Shard, file: File) -> float:
+    """Estimate how many of a file's rows are about a shard that it overlaps."""
+    start, stop = file.span or shard.span
+    return file.counts["rows"] * (min(stop, shard.span[1]) - max(start, shard.first)) / (stop - start)
 
 
 def _put_block(
@@ -128,14 +144,14 @@ def _put_block(
 def _objects_block(context: Context, shards: list[Shard], files: list[File], width: int) -> IndexBlock:
     """Return the block of some shards' objects. Its arrays are their boxes, as fractions of the stored picture."""
     folder = context.folder
-    frame_ids = pa.concat_tables(tables.read_columns(folder, shard.file, ["frame_id"]) for shard in shards)[0]
+    read_ids = partial(tables.read_columns, folder, columns=["frame_id"])
+    frame_ids = pa.concat_tables(folder.map_reads(read_ids, [shard.file for shard in shards]))[0]
     blocks = [IndexBlock(np.zeros(0, FRAME), np.zeros((0, width), np.float16), np.zeros((0, 4), np.float32))]
-    for file in files:
-        table = tables.read(folder, file, [*ROW_COLUMNS, "embedding"])
-        table = table.filter(pc.field("frame_id").isin(frame_ids) & pc.field("box").is_valid())
-        if len(table):
-            frames, boxes = index_rows(table)
-            blocks.append(IndexBlock(frames, np.array(tables.arrays_in(table["embedding"]), np.float16), boxes))
+    for table in folder.map_reads(partial(tables.read, folder, columns=[*ROW_COLUMNS, "embedding"]), files):
+        objects = table.filter(pc.field("frame_id").isin(frame_ids) & pc.field("box").is_valid())
+        if len(objects):
+            frames, boxes = index_rows(objects)
+            blocks.append(IndexBlock(frames, np.array(tables.arrays_in(objects["embedding"]), np.float16), boxes))
     return IndexBlock.joined(blocks)
 
 
@@ -151,9 +167,8 @@ def _tracks_block(column: str, context: Context, shards: list[Shard], files: lis
         table = table.filter(tables.is_of(table, pa.array([video.source_id for video in ending], pa.string())))
         table = table.filter((pc.field("score") >= LIKELY_SCORE) & pc.field(column).is_valid())
         if len(table):
-            frames = pa.concat_tables(
-                read_frame_columns(context.folder, shard) for shard in catalogue.shards_of(ending)
-            )
+            read = partial(read_frame_columns, context.folder)
+            frames = pa.concat_tables(context.folder.map_reads(read, catalogue.shards_of(ending)))
             blocks.append(_track_rows(table, frames, column))
     return IndexBlock.joined(blocks)
 

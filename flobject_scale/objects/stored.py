@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -112,8 +112,25 @@ def best_members(
 
     `groups` and `files` limit it to some groups, and to some files of objects and tracks.
     """
+    best = scored_members(catalogue, count, groups, member_files(catalogue.state) if files is None else files)
+    return best_ids([best], count)
+
+
+def best_ids(parts: Iterable[Mapping[int, list[tuple[float, str]]]], count: int) -> dict[int, list[str]]:
+    """Return the ids of each group's best members, from the `scored_members` of separate files."""
     best = defaultdict[int, list[tuple[float, str]]](list)
-    for file in member_files(catalogue.state) if files is None else files:
+    for part in parts:
+        for group, members in part.items():
+            best[group] = _spread_over_sources([*best[group], *members], count)
+    return {group: [object_id for _, object_id in members] for group, members in best.items()}
+
+
+def scored_members(
+    catalogue: Catalogue, count: int, groups: Collection[int] | None, files: Sequence[File]
+) -> dict[int, list[tuple[float, str]]]:
+    """Return the score and id of each group's `count` best members in some files."""
+    best = defaultdict[int, list[tuple[float, str]]](list)
+    for file in files:
         [table] = objects_in(catalogue, ["track_id" if has_tracks(file) else "frame_id"], LIKELY_SCORE, [file])
         table = table.append_column("id", table["track_id"] if has_tracks(file) else [object_ids(table)])
         is_wanted = pc.field("group").is_valid() if groups is None else pc.field("group").isin(list(groups))
@@ -122,7 +139,7 @@ def best_members(
         for row in lists.to_pylist():
             candidates = [*best[row["group"]], *zip(row["score_list"], row["id_list"], strict=True)]
             best[row["group"]] = _spread_over_sources(candidates, count)
-    return {group: [object_id for _, object_id in objects] for group, objects in best.items()}
+    return best
 
 
 def _spread_over_sources(objects: list[tuple[float, str]], count: int) -> list[tuple[float, str]]:

@@ -4,7 +4,7 @@ import shlex
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -154,10 +154,13 @@ def _is_of(source_ids: Collection[str]) -> pc.Expression:
 def sources_in(catalogue: Catalogue, shards: Iterable[Shard]) -> list[Source]:
     """Return the sources that have frames in the shards."""
     source_ids = set[str]()
-    for shard in shards:
-        frames = tables.read_columns(catalogue.folder, shard.file, ["frame_id"])
-        source_ids.update(pc.unique(tables.source_ids(frames)).to_pylist())
+    for ids in catalogue.folder.map_reads(partial(_source_ids_in, catalogue.folder), shards):
+        source_ids.update(ids)
     return list(catalogue.sources.get_many(source_ids).values())
+
+
+def _source_ids_in(folder: Folder, shard: Shard) -> list[str]:
+    return pc.unique(tables.source_ids(tables.read_columns(folder, shard.file, ["frame_id"]))).to_pylist()
 
 
 def _lacks_shots(source: Source, covered: Covered) -> bool:

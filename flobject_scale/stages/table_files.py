@@ -134,15 +134,33 @@ def _by_table(files: Iterable[File]) -> dict[tuple[str, str], list[File]]:
 
 
 def merge_small_files(work: Work, place: str, before: int | None = None) -> None:
-    """Merge a folder's small files once there are many. Doing so every time would rewrite rows over and over.
-
-    With `before`, only files about earlier serials are merged.
-    """
-    small = [file for file in work.state.of_kind(place) if file.size < _SMALL_BYTES]
+    """Merge a folder's small files once there are many. With `before`, only files about earlier serials count."""
+    files = work.state.of_kind(place)
     if before is not None:
-        small = [file for file in small if file.span and file.span[1] <= before]
-    if len(small) > _MOST_SMALL_FILES:
+        files = [file for file in files if file.span and file.span[1] <= before]
+    if small := _worth_merging(files):
         merge_files(work, place=place, among=small)
+
+
+def rewriting_batches(work: Work, place: str, files: Sequence[File]) -> list[list[File]]:
+    """Divide files that may have to be written again into tasks, so that the same write merges the small ones."""
+    small = _worth_merging(files)
+    return [*_merging_batches(work, place, small), *([file] for file in set(files) - set(small))]
+
+
+def _worth_merging(files: Iterable[File]) -> list[File]:
+    """Return the small files, if there are many. Merging a few every time would rewrite rows over and over."""
+    small = [file for file in files if file.size < _SMALL_BYTES]
+    return small if len(small) > _MOST_SMALL_FILES else []
+
+
+def reading_batches(files: Iterable[File]) -> list[list[File]]:
+    """Divide files into tasks that read them."""
+    return list(runs_of(files, _weight, _FILE_BYTES))
+
+
+def _weight(file: File) -> int:
+    return max(file.size, _LEAST_BYTES)
 
 
 def merge_files(work: Work, *, place: str, among: Sequence[File] | None = None) -> None:
@@ -150,18 +168,18 @@ def merge_files(work: Work, *, place: str, among: Sequence[File] | None = None) 
 
     Files are merged only with neighbours of the same subfolder, recipe and coverage, and up to a few megabytes.
     """
-    if batches := [batch for batch in merging_batches(work, place, among) if len(batch) > 1]:
+    if batches := [batch for batch in _merging_batches(work, place, among) if len(batch) > 1]:
         for wave in work.pool.waves(partial(_merged, work.outbox), deque(batches)):
             work.commit([merged for _, merged in wave], drop=[file for batch, _ in wave for file in batch])
 
 
-def merging_batches(work: Work, place: str, among: Sequence[File] | None = None) -> Iterator[list[File]]:
+def _merging_batches(work: Work, place: str, among: Sequence[File] | None = None) -> Iterator[list[File]]:
     """Divide the files below a folder, or only those `among` them, into batches that can each become one file."""
     all_files = work.state.of_kind(place)
     table_files = _by_table(all_files)
     for table, files in _by_table(all_files if among is None else among).items():
         for group in _mergeable_groups(files, table_files[table]):
-            yield from runs_of(group, lambda file: max(file.size, _LEAST_BYTES), _FILE_BYTES)
+            yield from runs_of(group, _weight, _FILE_BYTES)
 
 
 def _mergeable_groups(files: Sequence[File], table_files: Sequence[File]) -> list[list[File]]:
@@ -201,7 +219,7 @@ def read_files(folder: Folder, files: Sequence[File], columns: list[str] | None 
 
 
 def put_merged(outbox: Outbox, files: Sequence[File], rows: pa.Table) -> File:
-    """Write `rows` as the one file that replaces a batch from `merging_batches`, with the sums of its counts."""
+    """Write `rows` as the one file that replaces a batch of files, with the sums of its counts."""
     counts = Counter[str]()
     for file in files:
         counts.update(file.counts)

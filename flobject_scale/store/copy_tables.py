@@ -1,6 +1,6 @@
 """What `duplicates` found: each piece's links, the comparisons of whole files, and the pairs that follow."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import compress
@@ -74,14 +74,15 @@ def link_files(catalogue: Catalogue, source_ids: pa.Array | None = None) -> list
     return [file for file in files if serials and file.covers_any(serials)]
 
 
-def links_in(folder: Folder, files: Iterable[File]) -> Iterator[pa.Table]:
-    """Yield the table in each of some files of links."""
-    return (with_all_columns(tables.read(folder, file), LINKS) for file in files)
+def links_in(folder: Folder, files: Iterable[File]) -> list[pa.Table]:
+    """Return the table in each of some files of links."""
+    return folder.map_reads(lambda file: with_all_columns(tables.read(folder, file), LINKS), files)
 
 
-def comparisons_in(catalogue: Catalogue) -> Iterator[pa.Table]:
-    """Yield each stored table of comparisons between whole files."""
-    return (tables.read(catalogue.folder, file) for file in catalogue.state.of_kind("comparisons"))
+def comparisons_in(catalogue: Catalogue) -> list[pa.Table]:
+    """Return each stored table of comparisons between whole files."""
+    folder = catalogue.folder
+    return folder.map_reads(partial(tables.read, folder), catalogue.state.of_kind("comparisons"))
 
 
 def stored_pairs(catalogue: Catalogue) -> pa.Table:

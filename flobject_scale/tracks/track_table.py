@@ -37,6 +37,7 @@ class Tracks(DerivedTable):
     schema = TRACKS
     seconds_a_frame = 0.001
     is_by_source = True
+    is_merged_by_its_stage = True
 
     def __init__(self, followed_by: str, centres: Centres) -> None:
         self._followed_by = followed_by
@@ -59,6 +60,7 @@ class Tracks(DerivedTable):
         done = done_windows(folder, self._tracklet_files(context, untracked), untracked)
 
         groups = []
+        seconds = 0.0
         is_complete = True
         for video in untracked:
             window_ids = [window.id_under(self._followed_by) for window in windows.get(video.source_id, ())]
@@ -66,7 +68,8 @@ class Tracks(DerivedTable):
                 is_complete = False
             elif window_ids or video.source_id in outdated:
                 groups.append(list(videos[video]))
-        return Choice(groups, is_complete)
+                seconds += video.frames * self.seconds_a_frame
+        return Choice(groups, is_complete, seconds)
 
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
         """Return all tracks of the videos that those rows are of."""

@@ -114,12 +114,18 @@ def check_searching_node(folder: Folder, settings: Settings, expected: dict[str,
     try:
         _check_libraries(versions(settings), expected)
         _check_sources(pictures, settings)
-        try:
-            Reader(folder).state()
-        except FlobjectError as error:
-            raise FlobjectError(f"it cannot read the store ({error}); {_advice_for(folder.uri)}") from None
     except FlobjectError as error:
         raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
+    check_reading_node(folder)
+
+
+def check_reading_node(folder: Folder) -> None:
+    """Raise, naming this node, unless it can read the store."""
+    try:
+        Reader(folder).state()
+    except FlobjectError as error:
+        advice = _advice_for(folder.uri)
+        raise FlobjectError(f"node {socket.gethostname()}: it cannot read the store ({error}); {advice}") from None
 
 
 def _check_gpu() -> None:

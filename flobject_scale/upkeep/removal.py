@@ -14,13 +14,14 @@ from flobject_scale.ingest.listing.gone import absent
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.digests import first_file, is_whole
-from flobject_scale.store.entries import NAME_ONLY, Content, Name, Source
+from flobject_scale.store.entries import NAME_ONLY, Content, Name, Source, serials_of
 from flobject_scale.store.label_tables import labelled_images
 from flobject_scale.store.pages import CatalogueRow
 from flobject_scale.upkeep.identical import keys_of, names_with
 from flobject_scale.upkeep.unmounted import perhaps_unmounted
 
 _LISTED_NAMES = 10
+_FEW_SHARDS = 16
 
 
 class RemovalRequest(NamedTuple):
@@ -45,6 +46,11 @@ class Removal:
     put: list[CatalogueRow] = field(default_factory=list)
     delete: list[CatalogueRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it rewrites too few shards to be worth starting workers."""
+        return len(serials_of([*self.deleted, *self.unpaired])) <= _FEW_SHARDS
 
     def summary(self, catalogue: Catalogue) -> str:
         """Return a line that says what would be lost."""

@@ -1,16 +1,18 @@
 """Finding damaged files, and clearing the way for the pipeline to make them again."""
 
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from flobject_scale.cluster.pool import Pool
 from flobject_scale.encoders.encoding import drop_recipes
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
+from flobject_scale.files.overlap import overlapped
 from flobject_scale.objects.indexing import reopen_tracks
 from flobject_scale.progress import Progress
 from flobject_scale.search.index.building import drop_spans
 from flobject_scale.stages.table_files import reopen
-from flobject_scale.stages.work import Work
+from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store import lease, log
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.layout import MERGED_TABLES
@@ -21,6 +23,10 @@ from flobject_scale.upkeep.lost_frames import salvage_shard
 
 LEFT_OVER = "left over"  # no commit lists it, but a glob over the store's folders would take it for data
 _READERS = 4
+_BYTES_A_SECOND = 200e6  # that one core reads and hashes
+_SECONDS_A_FILE = 0.002
+_TASK_SECONDS = 4
+_FEW_TASKS = 4
 
 
 @dataclass(frozen=True)
@@ -29,14 +35,15 @@ class Damage:
     problem: str  # "missing", "cut short", "altered" or "left over"
 
 
-def verify(folder: Folder, progress: Progress) -> list[Damage]:
+def verify(folder: Folder, progress: Progress, pool: Pool) -> list[Damage]:
     """Check every file against the log, and mark what the next writer should mend.
 
     Returns the damaged files, and the left-over ones that no commit lists. Those are looked for only if no writer is at
     work, since a writer's new files are not listed yet either.
     """
     reader = Reader(folder)
-    damage = find_damage(folder, reader.consistently(stored_files).values(), progress)
+    suspects = _suspects(folder, list(reader.consistently(stored_files).values()), progress, pool)
+    damage = find_damage(folder, suspects)  # a node's own fault, such as a lost mount, must not count as damage
     written = dict(folder.written())
     state, listed = reader.consistently(lambda catalogue: (catalogue.state, stored_files(catalogue)))
     log.check_end(folder, state, written)
@@ -56,7 +63,29 @@ def verify(folder: Folder, progress: Progress) -> list[Damage]:
     return damage + [Damage(uri.removeprefix(f"{folder.uri}/"), LEFT_OVER) for uri in left_over]
 
 
-def find_damage(folder: Folder, files: Iterable[Blob], progress: Progress) -> list[Damage]:
+def _suspects(folder: Folder, files: Sequence[Blob], progress: Progress, pool: Pool) -> list[Blob]:
+    """Have the workers read every file, and return those that seem damaged. A small store is read in this process."""
+    batches = list(runs_of(files, _seconds_to_read, _TASK_SECONDS))
+    pool.expect(sum(map(_seconds_to_read, files)), _READERS)
+    mapped = pool.map if len(batches) > _FEW_TASKS else map
+    paths = set[str]()
+    with progress.task("verify", sum(file.size for file in files) / 1e6, "MB") as advance:
+        for size, damage in mapped(partial(_check_batch, folder), batches):
+            advance(size / 1e6)
+            paths.update(item.path for item in damage)
+    return [file for file in files if file.path in paths]
+
+
+def _seconds_to_read(file: Blob) -> float:
+    return _SECONDS_A_FILE + file.size / _BYTES_A_SECOND
+
+
+def _check_batch(folder: Folder, files: list[Blob]) -> tuple[int, list[Damage]]:
+    """Return the size of some files, and the damage among them."""
+    return sum(file.size for file in files), find_damage(folder, files)
+
+
+def find_damage(folder: Folder, files: Iterable[Blob]) -> list[Damage]:
     """Read each file whole, and return those whose size or digest is not as listed."""
 
     def check(file: Blob) -> Damage | None:
@@ -66,17 +95,7 @@ def find_damage(folder: Folder, files: Iterable[Blob], progress: Progress) -> li
             return Damage(file.path, error.problem)
         return None
 
-    files = list(files)
-    all_damage = []
-    with (
-        progress.task("verify", sum(file.size for file in files) / 1e6, "MB") as advance,
-        ThreadPoolExecutor(_READERS) as readers,
-    ):
-        for file, damage in zip(files, readers.map(check, files), strict=True):
-            advance(file.size / 1e6)
-            if damage:
-                all_damage.append(damage)
-    return all_damage
+    return list(filter(None, overlapped(check, files, _READERS)))
 
 
 def drop_damaged(work: Work) -> None:
@@ -87,7 +106,7 @@ def drop_damaged(work: Work) -> None:
     if not work.state.damaged:
         return
     listed = {file.path: file for file in work.catalogue.files()}
-    damage = find_damage(work.folder, (listed[path] for path in work.state.damaged if path in listed), Progress(True))
+    damage = find_damage(work.folder, (listed[path] for path in work.state.damaged if path in listed))
     damaged_paths = {item.path for item in damage}
     missing_paths = {item.path for item in damage if item.problem == "missing"}
     _restore_pages(work, damaged_paths)

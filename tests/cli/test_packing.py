@@ -165,6 +165,7 @@ def test_every_command_with_workers_can_be_submitted():
     names = {" ".join(words) for words in batch_commands(get_command(app))}
     assert names >= {"run", "extract", "train", "index", "vocabulary", "compact", "import-labels", "annotate"}
     assert names >= {"discover", "track", "compute", "duplicates", "export clips"}
+    assert names >= {"verify", "remove"}
     assert names.isdisjoint({"submit", "demo", "match"})
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.alterations import altered_clip, frames_of
 from flobject_scale import open_store
-from flobject_scale.copies.duplicates import evidence, finding, pairs
+from flobject_scale.copies.duplicates import batches, comparing, evidence, finding, measuring, pairs
 from flobject_scale.copies.duplicates.evidence import Evidence, Link
 from flobject_scale.copies.duplicates.listing import listed_pairs
 from flobject_scale.copies.duplicates.merit import Merit
@@ -19,9 +19,10 @@ from flobject_scale.copies.duplicates.spans import SharedSpan
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.media.comparison.alignment import TimeMap
+from flobject_scale.store.copy_tables import stored_pairs
 from flobject_scale.store.entries import Source
 from tests.support.films import fixed_camera, handheld, scenery, write_video
-from tests.support.stores import flobject, quick_store, traces
+from tests.support.stores import flobject, quick_store, rows, traces
 
 SIZE = {"extract__size": 180, "extract__every": 1}
 
@@ -140,6 +141,28 @@ def test_adding_and_removing_look_only_at_related_sources(copy, compared, tmp_pa
     copy.remove(tmp_path / "new.jpg")
     assert looked_at == {"new", "photo", "thumb"}
     assert copy.duplicates() == compared.duplicates()
+
+
+def test_batches_in_one_queue_give_the_same_pairs(copy, compared, monkeypatch):
+    monkeypatch.setattr(batches, "_ROWS_A_BATCH", 1)
+    monkeypatch.setattr(comparing, "_FEW_BATCHES", 0)
+    with copy._editing() as work:
+        work.commit(drop=[*work.state.of_kind("comparisons"), *work.state.of_kind("duplicates")])
+    copy.duplicates()
+    assert len(batches.linked_batches(copy.reader.catalogue(), ())) == 3
+    assert stored_pairs(copy.reader.catalogue()) == stored_pairs(compared.reader.catalogue())
+
+
+def test_a_comparison_in_steps_gives_the_same_verdict(copy, monkeypatch):
+    monkeypatch.setattr(measuring, "_SPAN_SECONDS", 5)
+    verdicts = []
+    for task_seconds in (0, 1000):
+        monkeypatch.setattr(comparing, "_TASK_SECONDS", (task_seconds, task_seconds))
+        with copy._editing() as work:
+            work.commit(drop=work.state.of_kind("comparisons"))
+        copy.duplicates()
+        verdicts.append(sorted(rows(copy, "comparisons"), key=repr))
+    assert verdicts[0] == verdicts[1] != []
 
 
 def test_workers_find_the_same_pairs(compared, films, tmp_path):

@@ -8,6 +8,8 @@ import pytest
 
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.names import LIKELY_SCORE
+from flobject_scale.objects import sampling
+from flobject_scale.stages import backlog, table_files
 from flobject_scale.stages.table_files import delete_source_rows
 from flobject_scale.store import tables
 from tests.support.films import shot, write_video
@@ -42,6 +44,31 @@ def drop_objects(store):
     """Do as a new model does before it finds the objects again."""
     with store._editing() as work:
         delete_source_rows(work, list(work.catalogue.sources.rows()), place="objects", due_again=True)
+
+
+def test_the_sample_is_the_same_however_few_rows_are_let_through_at_first(store, monkeypatch):
+    monkeypatch.setattr(sampling, "_MOST_CLUSTERED", 3)
+    with store._editing() as work:
+        objects = table_files.read_files(work.folder, work.state.of_kind("objects"))
+        ungrouped = objects.drop_columns("group").append_column("group", pa.nulls(len(objects), pa.int32()))
+        files = [table_files.put_rows(work.outbox, "objects", ungrouped, "", None)]
+        samples = []
+        for spare in (0.01, 1000):
+            monkeypatch.setattr(sampling, "_SPARE", spare)
+            samples.append(sampling.ungrouped_sample(work, files))
+    assert len(samples[0]) == 3
+    assert samples[0] == samples[1]
+
+
+def test_regrouping_merges_small_files_and_changes_no_row(store, tmp_path, monkeypatch):
+    before = sorted(rows(store, "objects"), key=repr)
+    monkeypatch.setattr(backlog, "_TASK_SECONDS", (0, 0))
+    monkeypatch.setattr(table_files, "_MOST_SMALL_FILES", 1)
+    with store._editing() as work:
+        work.commit(drop=[*work.state.of_kind("objects"), *work.state.of_kind("groups")])
+    store.discover(tmp_path / "films")
+    assert len(store.reader.state().of_kind("objects")) == 1
+    assert sorted(rows(store, "objects"), key=repr) == before
 
 
 def test_a_group_goes_with_videos_that_are_gone(store, tmp_path):

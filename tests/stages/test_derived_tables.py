@@ -4,7 +4,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -191,6 +191,17 @@ def test_two_workers_give_the_same_rows(store, finished, case, two_workers, smal
     assert rows_of(store, case) == rows_of(finished, case)
 
 
+def test_workers_remove_and_verify(store, films, two_workers, monkeypatch):
+    monkeypatch.setattr("flobject_scale.upkeep.opening.pool_of", lambda *_: nullcontext(two_workers))
+    monkeypatch.setattr("flobject_scale.upkeep.repair._TASK_SECONDS", 0.01)
+    [source_id] = store.reader.catalogue().source_ids([str(films / "clip1.mp4")])
+    store.remove(films / "clip1.mp4")
+    assert not any(source_id in repr(rows_of(store, case)) for case in CASES)
+    damaged = store.reader.state().newest("shots")
+    Path(store.folder.uri, damaged.path).write_bytes(b"")
+    assert [damage.path for damage in store.verify()] == [damaged.path]
+
+
 def test_merging_along_the_way_changes_no_row(store, finished, case, small_tasks, monkeypatch):
     monkeypatch.setattr(filling, "_FILES_BETWEEN_MERGES", 1)
     monkeypatch.setattr(filling, "_FILES_A_WORKER", 1)
@@ -199,6 +210,15 @@ def test_merging_along_the_way_changes_no_row(store, finished, case, small_tasks
     assert rows_of(store, case) == rows_of(finished, case)
     assert len(store.reader.state().of_kind(case.place)) == 1
     assert is_complete(store, case)
+
+
+def test_a_task_whose_file_was_replaced_meanwhile_is_asked_again(store, finished, small_tasks, monkeypatch):
+    monkeypatch.setattr(filling, "_SAMPLED_SHARDS", 1)
+    monkeypatch.setattr("flobject_scale.store.writer._SNAPSHOT_EVERY", 1)  # which deletes what a commit has dropped
+    with opened(store) as work:
+        table_files.merge_files(work, place=Sizes.place)
+        fill(work, Sizes("2"))
+    assert sorted(rows(store, Sizes.place), key=repr) == sorted(rows(finished, Sizes.place), key=repr)
 
 
 def test_only_new_frames_are_computed(store, case, tmp_path):

@@ -1,7 +1,8 @@
 """Find the spans that sources share, and choose which of several whole copies to keep.
 
 1. `finding` and `linking` match each piece of a source against the corpus. Each verified shared span is a link.
-2. `comparing` decodes likely whole copies side by side, and `losses` says what each file lacks.
-3. `keeping` groups the whole copies, and picks the file of each group that lacks nothing.
-4. `spans` and `pairs` turn links and comparisons into the table of pairs, which `updating` saves and `listing` reads.
+2. `batches` divides the linked sources, and `comparing` has workers go through each batch with `reviewing`.
+3. `measuring` decodes likely whole copies side by side, and `losses` says what each file lacks.
+4. `keeping` groups the whole copies, and picks the file of each group that lacks nothing.
+5. `spans` and `pairs` turn links and comparisons into the table of pairs, which `updating` saves and `listing` reads.
 """

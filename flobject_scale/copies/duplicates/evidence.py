@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +19,6 @@ from flobject_scale.errors import UsageError
 from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.copy_tables import LINKS, comparisons_in, link_files, links_in
 from flobject_scale.store.entries import Source
 
 _END_TOLERANCE = 0.5  # seconds by which the ends of whole copies may differ
@@ -99,17 +98,23 @@ class Evidence:
     comparisons: dict[Pair, Comparison] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, catalogue: Catalogue, prefer: Sequence[str], access: Access, among: pa.Array | None = None) -> Self:
-        """Read the tables, for the source ids `among` or for all, and check whether each source's file still exists.
+    def of(
+        cls,
+        catalogue: Catalogue,
+        link_rows: pa.Table,
+        comparison_rows: Iterable[Row],
+        preferred: Collection[str],
+        access: Access,
+    ) -> Self:
+        """Look up the sources of some rows of links, and check whether each one's file still exists.
 
-        `prefer` has patterns for the names of the files that the user would rather keep.
+        `preferred` has the names of the files that the user would rather keep.
         """
-        table = _read_link_rows(catalogue, among)
-        links = [Link.of_row(row) for row in table.filter(pc.field("b_id").is_valid()).to_pylist()]
+        links = [Link.of_row(row) for row in link_rows.filter(pc.field("b_id").is_valid()).to_pylist()]
         sources = catalogue.sources.get_many(source_id for link in links for source_id in link.pair)
-        filled_shares = _filled_shares(table, sources)
-        merits = merits_of(catalogue, sources.values(), filled_shares, preferred_names(catalogue, prefer), access)
-        return cls(links, sources, merits, _read_comparisons(catalogue, sources))
+        merits = merits_of(catalogue, sources.values(), _filled_shares(link_rows), preferred, access)
+        comparisons = {(row["a_id"], row["b_id"]): Comparison.of_row(row) for row in comparison_rows}
+        return cls(links, sources, merits, comparisons)
 
     @cached_property
     def lengths(self) -> dict[str, float]:
@@ -186,32 +191,10 @@ def preferred_names(catalogue: Catalogue, patterns: Sequence[str]) -> set[str]:
     return names
 
 
-def _read_link_rows(catalogue: Catalogue, among: pa.Array | None) -> pa.Table:
-    """Read the links among some source ids, or all links, together with the rows that mark their pieces as done.
-
-    Such a marker has a null `b_id`.
-    """
-    table = pa.concat_tables([LINKS.empty_table(), *links_in(catalogue.folder, link_files(catalogue, among))])
-    if among is None:
-        return table
-    return table.filter(pc.field("a_id").isin(among) & (pc.field("b_id").is_null() | pc.field("b_id").isin(among)))
-
-
-def _filled_shares(link_rows: pa.Table, source_ids: Collection[str]) -> dict[str, float]:
+def _filled_shares(link_rows: pa.Table) -> dict[str, float]:
     """Return the share of each source's frame that lies inside any borders, as its last piece recorded it."""
-    is_wanted = pc.field("a_id").isin(pa.array(list(source_ids), pa.string()))
-    pieces = link_rows.filter(pc.field("filled").is_valid() & is_wanted)
+    pieces = link_rows.filter(pc.field("filled").is_valid())
     return dict(zip(pieces["a_id"].to_pylist(), pieces["filled"].to_pylist(), strict=True))
-
-
-def _read_comparisons(catalogue: Catalogue, source_ids: Collection[str]) -> dict[Pair, Comparison]:
-    """Read the stored comparisons that are between two of these sources."""
-    comparisons = {}
-    for table in comparisons_in(catalogue):
-        for row in table.to_pylist():
-            if row["a_id"] in source_ids and row["b_id"] in source_ids:
-                comparisons[row["a_id"], row["b_id"]] = Comparison.of_row(row)
-    return comparisons
 
 
 def _alignment_of(row: Row) -> FileAlignment:

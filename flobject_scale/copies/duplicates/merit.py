@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from flobject_scale.files.overlap import overlapped
+from flobject_scale.files.storage import Info
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import LOOKUPS
 from flobject_scale.store.entries import Source
-from flobject_scale.store.originals import FileState
+from flobject_scale.store.originals import FileState, find_original
 
 
 class Merit(NamedTuple):
@@ -21,6 +22,7 @@ class Merit(NamedTuple):
     is_preferred: bool = False
     pixels: float = 1  # inside any borders
     size: int = 1  # bytes
+    file: Info | None = None  # if it is readable
 
     def rank(self, length: float) -> tuple[bool, bool, int, float]:
         """Return a key that sorts the best source of a shared span first.
@@ -41,18 +43,21 @@ def merits_of(
 
     `filled` has the share of each source's frame that lies inside any borders, and `preferred` has file names.
     """
+    rows = catalogue.names.get_many(name for source in sources for name in source.names)
 
     def merit_of(source: Source) -> Merit:
-        existing = [original for original in catalogue.originals(source, access) if not original.is_gone]
+        originals = (find_original(rows[name], source, access) for name in source.names if name in rows)
+        existing = [original for original in originals if not original.is_gone]
+        file = next((original.file for original in existing if original.state is FileState.SAME), None)
         return Merit(
             is_gone=not existing,
-            is_readable=any(original.state is FileState.SAME for original in existing),
+            is_readable=file is not None,
             is_damaged=source.outcome != "done",
             is_preferred=any(original.name in preferred for original in existing),
             pixels=(source.width or 0) * (source.height or 0) * filled.get(source.source_id, 1),
             size=source.size,
+            file=file,
         )
 
-    with ThreadPoolExecutor(LOOKUPS) as threads:
-        merits = threads.map(merit_of, sources)
-        return {source.source_id: merit for source, merit in zip(sources, merits, strict=True)}
+    merits = overlapped(merit_of, sources, LOOKUPS)
+    return {source.source_id: merit for source, merit in zip(sources, merits, strict=True)}

@@ -8,6 +8,8 @@ from flobject_scale.copies.duplicates.keeping import Advice, CopyGroups
 from flobject_scale.copies.duplicates.losses import DIFFERS
 from flobject_scale.copies.duplicates.spans import Pair, SharedSpan, all_shared_spans, spans_by_pair, spans_by_source
 
+GROUP_NAME = "group_name"  # in a row of whole copies: the name of their group's best source
+
 _PART_OF_THE_PICTURE = "shares only a part of the picture"
 _UNCHECKED = "looks alike, and has not been compared in full"
 
@@ -26,17 +28,13 @@ class _Sharing(NamedTuple):
 
 
 def pairs_of(evidence: Evidence) -> list[Row]:
-    """Return the rows of the table of duplicates: whole copies group by group, and then partial copies.
-
-    In each row, `a` is the better source.
-    """
+    """Return the rows of the table of duplicates, in no order. In each, `a` is the better source."""
     groups = list(CopyGroups(evidence).advice())
     group_of = {source_id: group for group in groups for source_id in group.best_first}
     best_first = _rank_sources(evidence, groups)
     ranks = {source_id: position for position, source_id in enumerate(best_first)}
 
-    whole_copies: list[tuple[str, Row]] = []  # (the name of the group's best source, a row)
-    others: list[Row] = []
+    rows: list[Row] = []
     for sharing in _sharings(evidence, best_first):
         group = group_of[sharing.a]
         comparison = evidence.comparisons.get((sharing.a, sharing.b))
@@ -44,17 +42,10 @@ def pairs_of(evidence: Evidence) -> list[Row]:
         if ranks[sharing.a] > ranks[sharing.b]:
             sharing = sharing.swapped()
         if is_whole:
-            group_name = evidence.sources[group.best_first[0]].source
-            whole_copies.append((group_name, _whole_copy_row(evidence, sharing, group)))
+            rows.append(_whole_copy_row(evidence, sharing, group))
         else:
-            others += _partial_copy_rows(evidence, sharing)
-    whole_copies.sort(key=lambda named_row: (named_row[0], _row_order(named_row[1])))
-    return [row for _, row in whole_copies] + sorted(others, key=_row_order)
-
-
-def _row_order(row: Row) -> tuple:
-    """Return a key that sorts rows by their sources' names, and then by time."""
-    return row["a"], row["b"], row["a_start"]
+            rows += _partial_copy_rows(evidence, sharing)
+    return rows
 
 
 def _rank_sources(evidence: Evidence, groups: list[Advice]) -> list[str]:
@@ -138,6 +129,7 @@ def _whole_copy_row(evidence: Evidence, sharing: _Sharing, group: Advice) -> Row
     whole = longest._replace(start=0, end=evidence.lengths[sharing.a])
     return _span_columns(evidence, sharing.a, whole) | {
         "kind": "whole",
+        GROUP_NAME: evidence.sources[group.best_first[0]].source,
         "keep_id": group.keep,
         "keep": evidence.sources[group.keep].source if group.keep else None,
         "a_reason": a_reason,

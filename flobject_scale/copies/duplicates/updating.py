@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from flobject_scale.copies.duplicates.batches import linked_batches
 from flobject_scale.copies.duplicates.comparing import compare_copies
-from flobject_scale.copies.duplicates.evidence import Evidence, remembered_preference
-from flobject_scale.copies.duplicates.pairs import pairs_of
+from flobject_scale.copies.duplicates.evidence import remembered_preference
+from flobject_scale.copies.duplicates.reviewing import known_pairs
+from flobject_scale.stages.table import Context
 from flobject_scale.stages.table_files import delete_rows, put_rows
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
@@ -24,9 +26,8 @@ _SIDES = ["a_id", "b_id"]
 
 def update_all_pairs(work: Work, prefer: Sequence[str]) -> None:
     """Check every linked file again, make the comparisons that are due, and write the pairs if they have changed."""
-    evidence = Evidence.read(work.catalogue, prefer, work.settings.source)
-    is_settled = compare_copies(work, evidence)
-    _save(work, pa.Table.from_pylist(pairs_of(evidence), DUPLICATES), prefer, is_settled=is_settled)
+    pairs, is_settled = compare_copies(work, linked_batches(work.catalogue, prefer))
+    _save(work, pairs, prefer, is_settled=is_settled)
 
 
 def update_new_pairs(work: Work) -> None:
@@ -46,9 +47,8 @@ def update_new_pairs(work: Work) -> None:
     gone_but_kept = pairs.filter(pc.field("keep_id").isin(gone_ids))["keep_id"]
     changed = pa.array([*new_links["a_id"].to_pylist(), *gone_but_kept.to_pylist()], pa.string())
     connected = _connected_ids(pa.concat_tables([pairs.select(_SIDES), new_links]), changed)
-    evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=connected)
-    is_settled = compare_copies(work, evidence)
-    _save(work, _with_pairs_redone(pairs, connected, evidence), prefer, is_settled=is_settled)
+    redone, is_settled = compare_copies(work, linked_batches(work.catalogue, prefer, connected))
+    _save(work, _with_pairs_redone(pairs, connected, redone), prefer, is_settled=is_settled)
 
 
 def forget_links(work: Work, sources: Sequence[Source]) -> None:
@@ -68,9 +68,10 @@ def forget_links(work: Work, sources: Sequence[Source]) -> None:
         delete_rows(work, work.state.of_kind("comparisons"), _involves(removed), due_again=False)
     if were_paired:
         prefer = remembered_preference(work.catalogue)
-        evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=connected)
+        batches = linked_batches(work.catalogue, prefer, connected)
+        redone = known_pairs(Context(work.catalogue, work.settings), batches)
         # It is not settled: the next run may have to compare another file of a group with the rest.
-        _save(work, _with_pairs_redone(pairs, connected, evidence), prefer, is_settled=False)
+        _save(work, _with_pairs_redone(pairs, connected, redone), prefer, is_settled=False)
 
 
 def _reopen_sources_linked_to(work: Work, removed: pa.Array, connected: pa.Array) -> None:
@@ -118,9 +119,8 @@ def _connected_ids(edges: pa.Table, source_ids: pa.Array) -> pa.Array:
         connected = reached
 
 
-def _with_pairs_redone(pairs: pa.Table, source_ids: pa.Array, evidence: Evidence) -> pa.Table:
-    """Return the table of pairs with these sources' rows replaced by the rows that follow from the evidence."""
-    redone = pa.Table.from_pylist(pairs_of(evidence), DUPLICATES)
+def _with_pairs_redone(pairs: pa.Table, source_ids: pa.Array, redone: pa.Table) -> pa.Table:
+    """Return the table of pairs with other rows in place of these sources'."""
     return pa.concat_tables([pairs.filter(~_involves(source_ids)), redone])
 
 
