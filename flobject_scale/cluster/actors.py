@@ -411,7 +411,7 @@ class RayPool(Pool):
         can_grow = self._fleet.can_grow
         most_so_far = 0
         grew_at = time.monotonic()
-        noted_at = -math.inf
+        noted_at = -math.inf if memory else grew_at
         patience_seconds = self._settings.cluster.growth_seconds if can_grow else 0
         while True:
             available = self.memory
