@@ -253,7 +253,7 @@ class RayPool(Pool):
         return [on_gpus, self._cpu_needs(wishes)]
 
     def _demand(self) -> Counter[Needs]:
-        """Return how many workers of each kind there is work for, those of the innermost stream first.
+        """Return how many workers of each kind there is work for: any kept ones first, then the innermost stream's.
 
         While the work wants more memory than any node has, one such actor is asked for. Ray does not say whether an
         autoscaler can add a node for it, so work goes on meanwhile on the present ones.
@@ -264,9 +264,10 @@ class RayPool(Pool):
             if tasks:
                 demand.update(dict.fromkeys(self._needs(wishes), tasks))
         if kept := self._wishes.kept_workers:
-            demand |= Counter({self._cpu_needs(self._wishes): kept})
-        if demand and self._fleet.can_grow and self._cpu_needs(self._wishes).memory < self._wishes.memory:
-            demand[Needs(self._wishes.memory)] = 1
+            demand = Counter({self._cpu_needs(self._wishes): kept}) | demand
+        memory = max(self.reservation, self._wishes.memory)
+        if demand and self._fleet.can_grow and self._cpu_needs(self._wishes).memory < memory:
+            demand[Needs(memory)] = 1
         return demand
 
     def _dispatch(self) -> None:
@@ -324,8 +325,9 @@ class RayPool(Pool):
             yield from self._idle_workers(stream, count)
             return
         for _ in range(int(min(count, self._fleet.most_workers - len(self._assignments)))):
-            if worker := self._fleet.take_spare(self._cpu_needs(stream.wishes), kept):
-                yield worker
+            if not (worker := self._fleet.take_spare(self._cpu_needs(stream.wishes), kept)):
+                return
+            yield worker
 
     def _collect(self, timeout: float) -> None:
         """Take in the replies of workers, after waiting up to `timeout` seconds for one. An overdue worker is lost."""
@@ -381,8 +383,12 @@ class RayPool(Pool):
     def _retry_tasks_of(self, lost: list[Worker]) -> None:
         """Queue lost workers' tasks again, unless they have a backup. One that has cost too many stops its stream."""
         assignments = dict.fromkeys(self._assignments[worker] for worker in lost)
+        # Ray lists a dead node for some seconds more, in which its idle workers would use up a task's attempts.
+        doubtful_nodes = {worker.node for worker in lost if self._assignments[worker].losses}
         self._end_workers(lost)
         self._fleet.look_at_nodes(at_once=True)
+        if doubtful_nodes and self._fleet.can_grow:
+            self._fleet.end_idle_where(lambda node: node in doubtful_nodes)
         for assignment in assignments:
             assignment.losses += 1
             stream = assignment.stream

@@ -87,6 +87,7 @@ class Fleet:
         self._busy_on_cpus = Counter[str]()  # by node
         self._busy_on_gpus = Counter[str]()
         self._failed_starts = 0  # in a row
+        self._most_failed_starts = _FAILED_STARTS
         self._tidied_at = -math.inf
         self._evictions = _Evictions(Needs(), 0, -math.inf)
         self.nodes.look()
@@ -125,8 +126,12 @@ class Fleet:
     def look_at_nodes(self, *, at_once: bool = False) -> None:
         """Learn of new and lost nodes, and forget the idle workers of lost ones, which would each cost a task a try."""
         if self.nodes.look(at_once=at_once):
-            ready = (worker for group in self._groups.values() for worker in group.ready)
-            self.end([worker for worker in ready if not worker.is_busy and worker.node not in self.nodes])
+            self.end_idle_where(lambda node: node not in self.nodes)
+
+    def end_idle_where(self, is_chosen: Callable[[str], bool]) -> None:
+        """End the idle workers of the nodes whose ids pass a test."""
+        ready = (worker for group in self._groups.values() for worker in group.ready)
+        self.end(worker for worker in ready if not worker.is_busy and is_chosen(worker.node))
 
     def take(self, needs: Needs, places: Mapping[str, int]) -> Worker | None:
         """Mark an idle worker of a kind as busy, and return it. `places` says how many may be busy on each node."""
@@ -228,9 +233,11 @@ class Fleet:
 
     def _count_failed_start(self, reason: str) -> None:
         """Raise if many workers in a row have died before their checks."""
+        if not self._failed_starts:
+            # Losing a node fails all of its starting workers at once, so the limit grows with the pool as it was.
+            self._most_failed_starts = _FAILED_STARTS + 2 * sum(map(len, self._groups.values()))
         self._failed_starts += 1
-        # Losing a node fails all of its starting workers at once, so the limit grows with the pool.
-        if self._failed_starts > _FAILED_STARTS + 2 * sum(map(len, self._groups.values())):
+        if self._failed_starts > self._most_failed_starts:
             raise FlobjectError(f"workers do not start: {reason}; check the installation on every node")
 
     def _has_place(self, worker: Worker, places: int) -> bool:

@@ -1,6 +1,7 @@
 """The Ray actor that runs a pool's tasks."""
 
 import os
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,12 @@ class WorkerProcess:
             return error  # raised here, it would reach the user wrapped in a traceback
 
     def check(self, health_check: Callable[[], Any]) -> tuple[str, Any]:
-        """Run a health check, and return this node's id and the check's result."""
-        return node_id(), self.call(lambda _: health_check(), None)
+        """Run a health check, and return this node's id and the check's result. Any error counts against the node."""
+        try:
+            verdict = self.call(lambda _: health_check(), None)
+        except Exception as error:
+            verdict = FlobjectError(f"node {socket.gethostname()}: its check failed with {error!r}")
+        return node_id(), verdict
 
 
 def node_id() -> str:

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.nodes import CALM, Conditions, SimulatedCluster
 from flobject_scale.cluster import actors
-from flobject_scale.cluster.worker import UnusableGpuError
+from flobject_scale.cluster.worker import UnusableGpuError, WorkerProcess
 from flobject_scale.errors import FlobjectError
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
@@ -120,6 +120,40 @@ def test_a_lost_node_costs_a_task_one_attempt_however_many_idle_workers_it_had(r
     large.run([1] * 32)
     large.cluster.lose_node(first_node)
     assert first_node not in nodes_in(large.run([1]))
+
+
+def test_a_task_outlives_the_idle_workers_of_a_node_that_ray_still_lists(rig):
+    large = rig(32, cpus_a_node=16)
+    large.run([1] * 32)
+    for actor in large.cluster._nodes["node-0"].actors:
+        actor.is_dead = True
+    assert nodes_in(large.run([1])) == {"node-1"}
+
+
+def test_losing_the_only_node_while_its_workers_start_is_no_broken_installation(rig):
+    single = rig(16, workers=16, cpus_a_node=16)
+    single.cluster.lose_node("node-0")
+    assert len(single.run([1] * 16)) == 16
+
+
+def test_a_larger_node_is_asked_for_if_none_has_the_usual_reservation(rig):
+    small = rig(4, {"cluster.worker_gb": 20})
+    with mock.patch.object(small.cluster, "start", wraps=small.cluster.start) as start:
+        small.run([10] * 4)
+    assert 20e9 in {call.args[0]["memory"] for call in start.call_args_list}
+
+
+def test_kept_workers_get_room_beside_an_outer_queue(rig):
+    full = rig(8, {"cluster.worker_gb": 1}, bytes_a_cpu=1e9)
+    waves = full.pool.waves(abs, deque([10] * 1000))
+    next(waves)
+    with full.pool.keeping(1, 3 * 10**9):
+        assert full.clock.now() < 60
+
+
+def test_any_error_in_a_check_is_a_verdict_on_the_node():
+    _, verdict = WorkerProcess.__new__(WorkerProcess).check(lambda: 1 / 0)  # with no limits on this process
+    assert "ZeroDivisionError" in str(verdict)
 
 
 def test_a_node_that_fails_its_check_costs_only_itself(rig, capsys):
