@@ -38,6 +38,7 @@ class Writer:
         self._is_claim_committed = False
         self._transaction: Record | None = None  # the commits so far of the open transaction
         self._garbage: set[str] = set()  # paths that its commits have dropped
+        self._spared: set[str] = set()  # paths that are not deleted before the release
         self._heartbeat = ExitStack()
         state = self.state
         self._snapshot_length = state.length
@@ -122,10 +123,14 @@ class Writer:
             self._move_to(self.state.after(record), record, freed_paths)
 
     def condense(self) -> None:
-        """Make the log quick to load, before many workers each do: put many pending rows into pages, and snapshot."""
+        """Make the log quick to load, before many workers each do: put many pending rows into pages, and snapshot.
+
+        The pages that this replaces stay until the release, since a stage may hand its workers an earlier catalogue.
+        """
         if self._transaction is not None or not self._claim:
             return
         if _pending_rows(self.state) >= _LEAST_PENDING_ROWS:
+            self._spared.update(copy.path for page in self.state.pages() for copy in (page, page.spare))
             self._append(Record(), write_pages=True)
         elif self.state.length < self._snapshot_length + _FEW_RECORDS:
             return
@@ -135,6 +140,7 @@ class Writer:
     def mark(self, *, damaged: list[str], untidy: bool) -> None:
         """Record the damaged paths, and whether garbage is to be collected, for the next writer. Then release."""
         self._ensure_claim()
+        self._spared = set()
         self._append(Record(damaged=damaged, untidy=untidy, release=True))
         self._claim = None
         self._has_leftovers = False
@@ -238,9 +244,9 @@ class Writer:
         self.catalogue = Catalogue(self.folder, state)
 
     def _delete_garbage(self) -> None:
-        """Delete the files that were noted as garbage, except any that are listed after all."""
-        self.folder.delete_many(self._garbage - self.state.listed().keys())
-        self._garbage = set()
+        """Delete the files that were noted as garbage, except any that are listed after all or spared for now."""
+        self.folder.delete_many(self._garbage - self._spared - self.state.listed().keys())
+        self._garbage &= self._spared
 
     def _release(self, claim: Claim, *, has_failed: bool) -> None:
         """End the writer's work: write pending rows into pages, delete garbage, and commit the release.
@@ -249,6 +255,7 @@ class Writer:
         store, or one that is marked for it, is searched for all files that no commit lists. After a failure, a large
         store is only marked, for the next writer to search.
         """
+        self._spared = set()
         if has_failed:  # a commit that seemed to fail may have arrived
             self._reload()
         had_the_store = self._is_claim_committed or self._is_in_log(claim)

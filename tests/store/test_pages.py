@@ -74,3 +74,17 @@ def test_a_page_that_lacks_a_later_column_gives_none_for_it(tmp_path, monkeypatc
         writer.commit(put=[source])
     assert Reader(folder).state().pages()
     assert next(Reader(folder).catalogue().sources.scan())["timecode"].to_pylist() == [None]
+
+
+def test_a_catalogue_from_before_condensing_is_readable_until_the_release(tmp_path, monkeypatch):
+    folder = Folder(str(tmp_path), Access())
+    with Writer(folder) as writer:
+        writer.commit(put=[Name(name="a")])
+    with Writer(folder) as writer:
+        writer.commit(put=[Name(name="b")])
+        earlier = writer.catalogue
+        monkeypatch.setattr("flobject_scale.store.writer._LEAST_PENDING_ROWS", 1)
+        monkeypatch.setattr("flobject_scale.store.writer._LISTED_ALWAYS", -1)  # or the release would list all files
+        writer.condense()
+        assert earlier.state.listed().keys() <= set(folder.paths("catalogue"))
+    assert set(folder.paths("catalogue")) == writer.state.listed().keys()
