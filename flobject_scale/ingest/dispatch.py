@@ -158,11 +158,14 @@ class _Queues:
             self._add(new_batches, memory)
 
     def _add(self, new_batches: list[Batch], memory: int) -> None:
-        queue = self.by_memory[memory]
+        """Put tasks into a queue by rank. Only its end is sorted again, since each survey of a film adds a few."""
+        queue = self.by_memory[memory]  # the pool takes its tasks from this very queue
         new = [Task(self._outbox, self._work.settings, batch.jobs, memory, batch.rank) for batch in new_batches]
-        in_order = sorted([*queue, *new], key=attrgetter("rank"), reverse=True)
-        queue.clear()  # the pool takes its tasks from this very queue
-        queue += in_order
+        highest_rank = max((task.rank for task in new), default=0)
+        outranked = deque[Task]()
+        while queue and queue[-1].rank < highest_rank:
+            outranked.appendleft(queue.pop())
+        queue += sorted([*outranked, *new], key=attrgetter("rank"), reverse=True)
 
 
 def _with_serial(receipt: Receipt, first_serial: int) -> Receipt:

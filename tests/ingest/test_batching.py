@@ -1,10 +1,12 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from flobject_scale.files.storage import Info
-from flobject_scale.ingest.batching import batches, piece_batches, total_bytes
+from flobject_scale.ingest.batching import Batch, batches, piece_batches, total_bytes
+from flobject_scale.ingest.dispatch import _Queues
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, Job
 from flobject_scale.ingest.listing.inputs import Input
 from flobject_scale.media.pieces import Piece
@@ -36,3 +38,12 @@ def test_only_the_last_films_are_divided_finely(pieces_after, counts):
     [job] = jobs_of([10**9])
     film = job._replace(pieces=tuple(Piece(number, 20) for number in range(20)))
     assert [len(batch.jobs[0].pieces) for batch in piece_batches(film, pieces_after, workers=2)] == counts
+
+
+def test_tasks_that_come_later_join_the_queue_by_rank():
+    work = SimpleNamespace(outbox=None, settings=None, pool=SimpleNamespace(reservation=1, size=2))
+    queues = _Queues(work, jobs_of([1]))
+    ranks = np.random.default_rng(0).integers(1, 9, (20, 3)) / 8
+    for some in ranks:
+        queues._add([Batch([], rank) for rank in some], memory=2)
+    assert [task.rank for task in queues.by_memory[2]] == sorted(ranks.flat, reverse=True)
