@@ -157,6 +157,43 @@ def test_a_users_file_and_the_options_for_monitoring_go_with_a_job(cluster, stor
     assert str(tmp_path / "mine.py") not in {row["folder"] for row in rows(store, "columns")}
 
 
+BESIDE_AN_UNFIT_NODE = """
+import json, os, sys, time
+import ray
+from flobject_scale.cluster.actors import RayPool
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Settings
+
+def check():
+    assert "UNFIT" not in os.environ
+
+def task(seconds):
+    time.sleep(seconds)
+    return "UNFIT" in os.environ
+
+with RayPool(None, "auto", Settings.of({"faults.backup_seconds": 0}), Progress(), lambda: check) as pool:
+    pool.ready  # both nodes are checked
+    with pool.reserving(pool.reservation + 1):  # this takes a new worker, which has to avoid the unfit node
+        were_unfit = list(pool.map(task, [1, 1]))
+    actors = ray._private.state.actors(job_id=ray.get_runtime_context().job_id).values()
+    print(json.dumps([were_unfit, sum(actor["Pid"] > 0 for actor in actors)]), file=sys.__stdout__)
+"""
+
+
+def test_a_node_that_fails_its_check_costs_only_itself(cluster):
+    cluster.tell("have 1")
+    cluster.tell("add UNFIT=1")
+    env = os.environ | TOKEN | {"RAY_ADDRESS": cluster.address}
+    command = [sys.executable, "-c", BESIDE_AN_UNFIT_NODE]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120, check=False)
+    cluster.tell("have 0")
+    assert result.returncode == 0, result.stderr
+    were_unfit, started_actors = json.loads(result.stdout)
+    assert were_unfit == [False, False]
+    assert started_actors == 3  # one on each node, and the new one
+    assert result.stderr.count("leaving out node") == 1
+
+
 def test_a_node_without_keys_is_named_and_a_waiting_job_can_be_stopped(cluster, s3, bucket, corpus):
     command = ["--", "extract", upload(s3, corpus, bucket, "films"), "--store", f"s3://{bucket}/store"]
     cluster.tell("have 0")
