@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
@@ -115,16 +116,16 @@ class _RecordingConnection(Connection):
     def _recorded(self, reply):
         if reply.token in self._checked_at:
             self._start_seconds.append(time.monotonic() - self._checked_at.pop(reply.token))
-        if not isinstance(reply.value, _Timed):
+        if not isinstance(reply.value, bytes):
             return reply
         function, task = self._under_way.pop(reply.token)
-        result, seconds, process = reply.value
+        result, seconds, process = pickle.loads(reply.value)
         name = name_of(function)
         if name in STAND_INS:
             call = {"seconds": seconds, "first": (name, process) not in self._seen}
             self._calibration.calls.setdefault(name, []).append(call | STAND_INS[name].amounts(function, task, result))
             self._seen.add((name, process))
-        return reply._replace(value=result)
+        return reply._replace(value=pickle.dumps(result))
 
 
 @contextmanager

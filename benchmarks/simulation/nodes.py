@@ -59,7 +59,7 @@ class Actor:
 class SimulatedCluster:
     """Places actors on nodes, and answers calls once their time has passed on the clock.
 
-    `perform(pickled function, pickled task, actor)` returns a task's name, its pickled result, and its seconds.
+    `perform(pickled function, pickled task, actor)` returns a task's name, its pickled result or error, and its seconds.
     `verdict(check, actor)` returns the result of a health check.
     """
 
@@ -128,7 +128,7 @@ class SimulatedCluster:
                 self._clock.leap(max(deadline - self._clock.now(), 0))
             arrived = self._replies
             self._replies = []
-        return [reply if reply.loss else reply._replace(value=pickle.loads(reply.value)) for reply in arrived]
+        return arrived
 
     def kill(self, actor):
         self._clock.leap(self._conditions.call_cpu_seconds, is_cpu=True)
@@ -195,7 +195,7 @@ class SimulatedCluster:
             self._open_nodes.pop(node, None)
         now = self._clock.now()
         self._next_start = max(self._next_start, now) + 1 / self._conditions.starts_a_second
-        result = pickle.dumps((node.name, self._verdict(actor.check, actor)))
+        result = node.name, self._verdict(actor.check, actor)
         self._after(self._next_start - now + self._conditions.start_seconds, self._finish, actor, "", result, 0)
 
     def _finish(self, actor, name, result, seconds):

@@ -94,4 +94,4 @@ def _perform(state, pickled_function, pickled_task, has_run):
         except FlobjectError as error:
             result = error
         seconds = time.monotonic() - started
-    return name, pickle.dumps(result), seconds
+    return name, result if isinstance(result, FlobjectError) else pickle.dumps(result), seconds

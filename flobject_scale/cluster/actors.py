@@ -1,6 +1,7 @@
 """A pool of Ray actors that follows the cluster's size. A lost or stuck actor costs only the task that it had."""
 
 import math
+import pickle
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ _WAITING_SECONDS = 60  # between notes that there is no worker
 _GATHERING_SECONDS = 0.002
 _MOST_GATHERING_SECONDS = 2.0
 _UNYIELDED_SECONDS = 300  # of work for each worker, after which an outer stream waits for its results to be taken
+_UNYIELDED_BYTES = 2**28
+_WAVE_BYTES = 2**22
 _STRAGGLING = 2  # times the median of recent tasks
 _PATIENT_WORKERS = 100  # with more, waiting costs more, and a task gets its backup that much sooner
 _RECENT_TASKS = 1000
@@ -51,7 +54,8 @@ class _Stream:
     unyielded_seconds: float = 0  # that `results` took, for each worker
     retries: deque["_Assignment"] = field(default_factory=deque)
     running: dict["_Assignment", None] = field(default_factory=dict)  # oldest first
-    results: list = field(default_factory=list)
+    results: deque[bytes] = field(default_factory=deque)  # pickled, in which form they take a tenth of the memory
+    result_bytes: int = 0
     error: BaseException | None = None
     recent_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_TASKS))
     stragglers: list["_Assignment"] = field(default_factory=list)  # that wait for a backup
@@ -60,8 +64,18 @@ class _Stream:
     @property
     def waiting(self) -> int:
         """How many tasks want a worker."""
-        is_served = not self.error and self.unyielded_seconds < _UNYIELDED_SECONDS
-        return len(self.retries) + len(self.queue) if is_served else 0
+        is_far_ahead = self.unyielded_seconds >= _UNYIELDED_SECONDS or self.result_bytes >= _UNYIELDED_BYTES
+        return 0 if self.error or is_far_ahead else len(self.retries) + len(self.queue)
+
+    def next_wave(self) -> list[Any]:
+        """Take out the oldest results, up to a few megabytes of them."""
+        wave = []
+        bytes_after = self.result_bytes - _WAVE_BYTES
+        while self.results and self.result_bytes > bytes_after:
+            self.result_bytes -= len(self.results[0])
+            wave.append(pickle.loads(self.results.popleft()))
+        self.unyielded_seconds = 0
+        return wave
 
     def next_assignment(self) -> "_Assignment":
         return self.retries.popleft() if self.retries else _Assignment(self, self.queue.popleft())
@@ -180,11 +194,8 @@ class RayPool(Pool):
             self._dispatch()
             now = time.monotonic()
             if stream.results and (now >= wave_due_at or stream.error or not stream.running):
-                wave = stream.results
-                stream.results = []
-                stream.unyielded_seconds = 0
-                yield wave
-                wave_due_at = time.monotonic() + self._gathering_seconds
+                yield stream.next_wave()
+                wave_due_at = time.monotonic() + (0 if stream.results else self._gathering_seconds)
                 self._collect(timeout=0)
             elif stream.error:
                 raise stream.error
@@ -367,6 +378,7 @@ class RayPool(Pool):
             stream.error = stream.error or error
         else:
             stream.results.append(reply.value)
+            stream.result_bytes += len(reply.value)
 
     def _abandon(self, assignment: _Assignment) -> None:
         """Count a task as no longer running, and end the workers that still are running it."""

@@ -64,7 +64,7 @@ class Connection:
         self._await(actor.check.remote(shared_check), token)
 
     def call(self, actor: Any, shared_function: Any, task: Any, token: Any) -> None:
-        """Have an actor run a task."""
+        """Have an actor run a task. The reply's value is its pickled result, or one of this package's errors."""
         self._await(actor.call.remote(shared_function, task), token)
 
     def replies(self, timeout: float) -> list[Reply]:

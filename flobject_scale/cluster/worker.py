@@ -1,6 +1,7 @@
 """The Ray actor that runs a pool's tasks."""
 
 import os
+import pickle
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -22,17 +23,19 @@ class WorkerProcess:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves all in view, and every worker would take the first
         self._limits = one_thread()
 
-    def call(self, function: Callable[[Any], Any], task: Any) -> Any:
-        """Run a task. One of this package's errors is returned instead of raised, for the driver to raise."""
+    def call(self, function: Callable[[Any], Any], task: Any) -> bytes | FlobjectError:
+        """Return a task's pickled result, or one of this package's errors for the driver to raise."""
         try:
-            return function(task)
+            return pickle.dumps(function(task), pickle.HIGHEST_PROTOCOL)
         except FlobjectError as error:
             return error  # raised here, it would reach the user wrapped in a traceback
 
     def check(self, health_check: Callable[[], Any]) -> tuple[str, Any]:
         """Run a health check, and return this node's id and the check's result. Any error counts against the node."""
         try:
-            verdict = self.call(lambda _: health_check(), None)
+            verdict = health_check()
+        except FlobjectError as error:
+            verdict = error
         except Exception as error:
             verdict = FlobjectError(f"node {socket.gethostname()}: its check failed with {error!r}")
         return node_id(), verdict

@@ -32,12 +32,12 @@ class Rig:
 
     def _perform(self, function, task, actor):
         seconds = pickle.loads(task)
-        result = seconds, actor.node.name, "GPU" in actor.resources
+        result = pickle.dumps((seconds, actor.node.name, "GPU" in actor.resources))
         if seconds < 0:
             result = FlobjectError("a bad task")
         taken = 3600 if seconds in self.slow_once else abs(seconds)
         self.slow_once.discard(seconds)
-        return "task", pickle.dumps(result), taken
+        return "task", result, taken
 
     def _verdict(self, check, actor):
         verdict = self.verdicts.get(actor.node.name)
@@ -85,6 +85,17 @@ def test_an_outer_queue_is_not_run_far_ahead_of_its_commits(rig):
     next(waves)
     calm.run([5000])
     assert 20 < len(next(waves)) < 50
+
+
+def test_results_that_have_piled_up_come_in_waves_of_a_bounded_size(rig, monkeypatch):
+    monkeypatch.setattr(actors, "_WAVE_BYTES", 200)
+    calm = rig(8)
+    waves = calm.pool.waves(abs, deque([10] * 100))
+    first = next(waves)
+    calm.run([200])
+    sizes = [len(wave) for wave in waves]
+    assert max(sizes) < 10
+    assert len(first) + sum(sizes) == 100
 
 
 def test_an_inner_stage_gets_larger_workers_on_a_full_cluster(rig):
