@@ -59,7 +59,7 @@ class Actor:
 class SimulatedCluster:
     """Places actors on nodes, and answers calls once their time has passed on the clock.
 
-    `perform(pickled function, pickled task, actor)` returns a task's name, its pickled result or error, and its seconds.
+    `perform(pickled function, pickled task, actor)` returns a task's name, pickled result or error, and seconds.
     `verdict(check, actor)` returns the result of a health check.
     """
 

@@ -190,7 +190,7 @@ class _Ingestion:
         self._replace = replace
         self._catch_up = catch_up
         self._incomplete_links: dict[str, Name] = {}  # the rows of linked names whose sources were not simply done
-        self._extracted_ids: set[str] = set()
+        self._tried_ids: set[str] = set()  # of the sources that this run has worked on, and that were ever incomplete
 
     def link_known(self, jobs: list[Job]) -> list[Job]:
         """Point each job's name at the stored source with the same content. Returns the jobs that have none."""
@@ -202,7 +202,7 @@ class _Ingestion:
     def linked_names(self) -> list[Name]:
         """Return the rows of the names that were linked to an incomplete source which this run has not extracted."""
         rows = [row for _, row in sorted(self._incomplete_links.items())]
-        return [row for row in rows if row.source_id not in self._extracted_ids]
+        return [row for row in rows if row.source_id not in self._tried_ids]
 
     def extract_new(self, jobs: list[Job]) -> list[Job]:
         """Extract new or unfinished sources, and commit pieces as they come. Returns the jobs that were copies."""
@@ -214,7 +214,7 @@ class _Ingestion:
             dispatcher = Dispatcher(work, advance)
             for wave in dispatcher.waves(jobs, self._use_frames_so_far if self._catch_up else None):
                 if wave.sources:
-                    self._extracted_ids |= wave.sources.keys()
+                    self._note_tried(wave)
                     self._tally.record(add_sources(work, wave.shards, wave.sources.values()))
                 self._commit_unread(wave.unread)
                 copies += wave.copies
@@ -253,13 +253,18 @@ class _Ingestion:
                 for wave in dispatcher.waves(round_jobs):
                     results.extend(wave)
                 if results.sources:
-                    self._extracted_ids |= results.sources.keys()
+                    self._note_tried(results)
                     updates = [NameUpdate(job, source) for job, source in results.sources.values()]
                     self._tally.record(commit(work, results.shards, updates, self._replace))
                 self._commit_unread(results.unread)
                 copies += results.copies
                 self._complete_keys(dispatcher)
         return copies
+
+    def _note_tried(self, wave: Wave) -> None:
+        self._tried_ids.update(
+            source.source_id for job, source in wave.sources.values() if job.source or source.outcome != "done"
+        )
 
     def _complete_keys(self, dispatcher: Dispatcher) -> None:
         """Hash the blocks that the decoder never read, so that each extracted source has a whole content key."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from flobject_scale import metrics
@@ -49,10 +50,12 @@ class Standing(NamedTuple):
 
     @classmethod
     def of(cls, row: Name, *doings: bool) -> "Standing":
-        return cls(row.frames > 0, row.outcome == "removed", row.reason, *doings)
+        return _shared_standing(row.frames > 0, row.outcome == "removed", row.reason, *doings)
 
 
+_shared_standing = lru_cache(Standing)  # nearly all names stand alike
 _SETTLED = Standing(has_frames=True, is_removed=False, reason="")
+_UNSEEN = Standing(has_frames=False, is_removed=False, reason="")
 
 
 class Tally:
@@ -61,8 +64,8 @@ class Tally:
     def __init__(self, plan: InputPlan, progress: Progress, *, is_store_empty: bool) -> None:
         self.standings = dict.fromkeys((given.file.uri for given in plan.settled), _SETTLED)
         for given in plan.inputs:
-            if row := plan.names.get(given.file.uri):
-                self.standings[row.name] = Standing.of(row)
+            row = plan.names.get(given.file.uri)
+            self.standings[given.file.uri] = Standing.of(row) if row else _UNSEEN
         self._progress = progress
         self._earlier_rows = dict(plan.names)
         self._is_store_empty = is_store_empty
@@ -100,7 +103,7 @@ class Tally:
     def record_links(self, rows: Iterable[Name]) -> None:
         """Take in names that were pointed at stored sources. Only those that have failed count as processed."""
         for row in rows:
-            before = self.standings.get(row.name, _SETTLED)
+            before = self.standings.get(row.name, _UNSEEN)
             self.standings[row.name] = Standing.of(row, True, self._is_new(row), before.is_processed, before.has_failed)
             if row.refused or row.outcome == "quarantined":
                 self.record([row])
@@ -108,7 +111,7 @@ class Tally:
     def record(self, rows: Iterable[Name]) -> None:
         """Count names as processed, and as failed or not. A reason that is new in this run is reported."""
         for row in rows:
-            before = self.standings.get(row.name, _SETTLED)
+            before = self.standings.get(row.name, _UNSEEN)
             has_failed = row.refused or not row.frames  # a later piece may succeed where the first did not
             self.standings[row.name] = Standing.of(row, True, self._is_new(row), True, has_failed)
             self._processed += not before.is_processed
@@ -137,7 +140,7 @@ class Tally:
             )
 
     def _is_written(self, name: str) -> bool:
-        return self.standings.get(name, _SETTLED).is_written
+        return self.standings.get(name, _UNSEEN).is_written
 
     def _is_watched(self, name: str) -> bool:
         """Tell whether a name counts toward the failure rate.
