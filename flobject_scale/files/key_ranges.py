@@ -3,6 +3,10 @@
 A page names only the page after it, so a plain listing waits a round trip for every thousand objects. But a listing
 can start at any key. After each full page, the rest of its range is therefore split in two at a guessed key, until
 enough ranges are open. A guess decides only who lists an object, and a bad one costs one request.
+
+That needs a server which lists keys in sorted order, as S3 and GCS promise to. Some that imitate S3 walk their folders
+instead, and so give `a/1` before `a-b/1`. So every page must be sorted, and each range must start with the key that
+came after the range before it. If not, the listing goes on in series.
 """
 
 import os
@@ -38,7 +42,8 @@ class _Range(NamedTuple):
     after: str = ""
     last: str | None = None  # None for no bound
     token: str | None = None
-    reach: int = 0  # how far ahead to split it; each step is about ten times as far
+    reached: str = ""  # the last URI of its pages so far
+    lead: int = 0  # how far ahead to split it; each step is about ten times as far
 
 
 class _Listed(NamedTuple):
@@ -46,6 +51,11 @@ class _Listed(NamedTuple):
 
     files: list[Info]
     rest: "list[Future[_Listed]]"
+    beyond: str  # the page's first URI after the range, if it has one
+
+
+class _OutOfOrderError(Exception):
+    """A listing has been split, but its ranges do not fit together in sorted order, and so may miss files."""
 
 
 def in_series(fetch: FetchPage) -> Iterator[Info]:
@@ -59,15 +69,45 @@ def in_series(fetch: FetchPage) -> Iterator[Info]:
 
 def in_ranges(fetch: FetchPage, prefix: str) -> Iterator[Info]:
     """Yield what `in_series` would, in the same order, from several ranges at once. All URIs start with `prefix`."""
+    reached = ""
+    try:
+        for file in _range_by_range(fetch, prefix):
+            reached = file.uri
+            yield file
+    except _OutOfOrderError:
+        yield from _resumed(in_series(fetch), reached)
+
+
+def _resumed(files: Iterator[Info], reached: str) -> Iterator[Info]:
+    """Yield a listing without its first files, which rise in sorted order up to the URI `reached`."""
+    previous = ""
+    for file in files:
+        if not previous < file.uri <= reached:
+            yield file
+            break
+        previous = file.uri
+    yield from files
+
+
+def _range_by_range(fetch: FetchPage, prefix: str) -> Iterator[Info]:
+    """Yield the files of a listing's ranges in order, while the later ones are being fetched."""
     threads = ThreadPoolExecutor(_RANGES_AT_ONCE)
     try:
         listed = _Listing(fetch, prefix, threads).take_page(_Range())
         yield from listed.files
         waiting = listed.rest[::-1]
+        expected = ""  # the next URI, if the last range has seen it
         while waiting:
             listed = waiting.pop().result()
             waiting += reversed(listed.rest)
+            if listed.files:
+                if expected not in ("", listed.files[0].uri):
+                    raise _OutOfOrderError
+                expected = ""
+            expected = expected or listed.beyond
             yield from listed.files
+        if expected:
+            raise _OutOfOrderError
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
@@ -90,25 +130,29 @@ class _Listing:
         page = self._fetch(span.after, span.token)
         uris = [file.uri for file in page.files]
         files = [file for file in page.files if span.after < file.uri and (span.last is None or file.uri <= span.last)]
-        is_in_order = uris == sorted(uris) and not (uris and uris[0] < span.after)
+        sequence = [max(span.after, span.reached), *uris]
+        is_in_order = sequence == sorted(sequence)
+        if not is_in_order and (span.after or span.last):
+            raise _OutOfOrderError
         with self._lock:
             self._can_split &= page.can_split and is_in_order
             rest = self._rest_of(span, uris, page.token)
             self._open_ranges += len(rest) - 1
-        return _Listed(files, [self._threads.submit(self.take_page, part) for part in rest])
+        beyond = next((uri for uri in uris if span.last is not None and uri > span.last), "")
+        return _Listed(files, [self._threads.submit(self.take_page, part) for part in rest], beyond)
 
     def _rest_of(self, span: _Range, uris: list[str], token: str | None) -> list[_Range]:
         """Return what is left of a range after a page: nothing, one range, or two if there is room for another."""
-        if not token or (uris and span.last is not None and uris[-1] >= span.last):
+        if not token or (uris and span.last is not None and uris[-1] > span.last):
             return []
-        span = span._replace(token=token)
+        span = span._replace(token=token, reached=uris[-1] if uris else span.reached)
         self._full_pages += 1
         bounds = _bounds_ahead(uris, span.last, len(self._prefix)) if uris and self._may_split() else []
         if not bounds:
             return [span]
         self._splits += 1
-        bound = bounds[min(span.reach, len(bounds) - 1)]
-        return [span._replace(last=bound), _Range(bound, span.last, reach=span.reach + 1)]
+        bound = bounds[min(span.lead, len(bounds) - 1)]
+        return [span._replace(last=bound), _Range(bound, span.last, lead=span.lead + 1)]
 
     def _may_split(self) -> bool:
         """Tell whether another range is worth the request that it may waste."""

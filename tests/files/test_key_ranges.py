@@ -6,7 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from flobject_scale.errors import StorageError
@@ -23,15 +23,18 @@ NUMBERED = [f"{PREFIX}clip{number:05d}.mp4" for number in range(2000)]
 class Server:
     """Serves URIs in the order given, and notes where each request started."""
 
-    def __init__(self, uris, page_size=10, ignores_start=False):
+    def __init__(self, uris, page_size=10, ignores_start=False, order=str):
         self.uris = uris
+        self.order = order
         self.page_size = page_size
         self.ignores_start = ignores_start
         self.starts = []
 
     def fetch(self, after, token):
         self.starts.append(after)
-        start = int(token or (bisect_right(self.uris, after) if after and not self.ignores_start else 0))
+        start = int(token or 0)
+        if after and not token and not self.ignores_start:
+            start = bisect_right(self.uris, self.order(after), key=self.order)
         stop = start + self.page_size
         return Page([Info(uri, 0, "") for uri in self.uris[start:stop]], str(stop) if stop < len(self.uris) else None)
 
@@ -61,6 +64,22 @@ def test_a_large_folder_is_split_with_few_requests_to_spare():
 def test_a_server_that_keeps_no_order_is_listed_page_by_page():
     uris = random.Random(0).sample(NUMBERED, len(NUMBERED))
     assert Server(uris).listed() == uris
+
+
+@given(st.sets(st.text("0a-/", max_size=6), min_size=20, max_size=200), st.integers(1, 5))
+@example({f"{folder}/{number:03d}" for folder in ("a", "a-b", "c") for number in range(100)}, 5)
+def test_a_server_that_walks_its_folders_loses_no_key(names, page_size):
+    """It gives the folder `a` before `a-b`, though "/" sorts after "-". The first pages need not show that."""
+    by_folder = partial(str.split, sep="/")
+    uris = sorted((PREFIX + name for name in names), key=by_folder)
+    assert Server(uris, page_size, order=by_folder).listed() == uris
+
+
+def test_a_server_that_gives_nothing_after_a_key_loses_no_key():
+    def fetch(after, token):
+        return Page([], None) if after else Server(NUMBERED).fetch(after, token)
+
+    assert [file.uri for file in in_ranges(fetch, PREFIX)] == NUMBERED
 
 
 def test_a_server_that_cannot_start_at_a_key_gives_no_key_twice():
