@@ -236,7 +236,7 @@ def with_search_options(*names: str) -> Callable[[Command], Command]:
     return with_options_of(_collector(parameters), "options")
 
 
-def _with_metrics(command: Command) -> Command:
+def with_metrics(command: Command) -> Command:
     """Add the options of `export_metrics` to a command, after its own."""
 
     @functools.wraps(command)
@@ -251,7 +251,7 @@ def _with_metrics(command: Command) -> Command:
 
 def with_store_and_workers(command: Command) -> Command:
     """Add the options of a batch command, and pass the store as its first parameter."""
-    return _with_metrics(with_options_of(open_for_batches)(command))
+    return with_metrics(with_options_of(open_for_batches)(command))
 
 
 with_store = with_options_of(open_for_queries)

@@ -12,12 +12,14 @@ from flobject_scale.arguments import box_in
 from flobject_scale.cli.options import (
     Address,
     AsJson,
+    Command,
     Config,
     Sets,
     Uri,
     Workers,
     open_for_batches,
     with_filters,
+    with_metrics,
     with_options_of,
     with_search_options,
 )
@@ -131,7 +133,9 @@ def _lines_of(name: str, access: "Access") -> list[str]:
     return lines
 
 
-with_searches = with_options_of(_prepare_searches)
+def with_searches(command: Command) -> Command:
+    """Add the options of a batch of queries, and pass its `Searches` as the command's first parameter."""
+    return with_metrics(with_options_of(_prepare_searches)(command))
 
 
 @app.command()

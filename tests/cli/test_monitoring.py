@@ -118,6 +118,11 @@ def test_a_pushgateway_that_is_down_costs_one_warning(store):
     assert result.stderr.count("warning: the metrics are not current") == 1
 
 
+def test_a_batch_of_queries_reports_how_it_ended(store, tmp_path):
+    flobject("search", tmp_path / "missing.jpg", "--store", store.folder.uri, "--metrics-file", tmp_path / "m.prom")
+    assert samples((tmp_path / "m.prom").read_text(), command="search")["flobject_run_exit_status"] == 2
+
+
 def test_submit_reports_a_cluster_that_it_cannot_reach(tmp_path):
     address = f"http://127.0.0.1:{free_port()}"
     flobject("submit", "--address", address, "--metrics-file", tmp_path / "m.prom", "--", "index", "--store=s")
