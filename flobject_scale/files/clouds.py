@@ -36,7 +36,7 @@ AZURE = Cloud(
     storage_class="flobject_scale.files.azure:Azure",
     extra="azure",
     keys="AZURE_STORAGE_KEY, AZURE_STORAGE_SAS_TOKEN, AZURE_STORAGE_CONNECTION_STRING, `az login` or the identity",
-    server="the storage account, AZURE_STORAGE_ACCOUNT",
+    server="the account in AZURE_STORAGE_ACCOUNT or AZURE_STORAGE_CONNECTION_STRING",
 )
 CLOUDS = (S3, GCS, AZURE)
 

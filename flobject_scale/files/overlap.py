@@ -18,7 +18,7 @@ def overlapped(
 ) -> list[Result]:
     """Map a function that waits for storage over items, on many threads, and return the results in order.
 
-    After an error no further call starts, and the first item's error is raised once the others have ended.
+    Of the items that fail, the first one's error is raised. Calls that have not started by then are dropped.
     """
     items = list(items)
     if len(items) < 2:

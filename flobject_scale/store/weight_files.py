@@ -1,11 +1,11 @@
 """A store's copy of a pretrained model's files, which spares other machines the hub."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from flobject_scale.files.disk import Disk
+from flobject_scale.files.overlap import overlapped
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import State
 
@@ -34,8 +34,7 @@ class StoredWeights(NamedTuple):
                     file.seek(part.counts["offset"])
                     file.write(self.folder.fetch(part))
 
-            with ThreadPoolExecutor(_PARTS_AT_ONCE) as threads:
-                list(threads.map(copy, [part for part in self.parts if part.notes["name"] == name]))
+            overlapped(copy, [part for part in self.parts if part.notes["name"] == name], _PARTS_AT_ONCE)
 
 
 def stored_weights(folder: Folder, state: State) -> Iterator[StoredWeights]:
@@ -57,8 +56,7 @@ def put_weights(outbox: Outbox, digest: str, paths: Mapping[str, Path]) -> list[
         counts = {"offset": offset, "parts": len(starts)}
         return outbox.put(WEIGHTS, "bin", data, recipe=digest, counts=counts, notes={"name": name})
 
-    with ThreadPoolExecutor(_PARTS_AT_ONCE) as threads:
-        return list(threads.map(put, starts))
+    return overlapped(put, starts, _PARTS_AT_ONCE)
 
 
 # A digest means the same weights everywhere, so code that has only settings can use any store that the process knows.

@@ -3,8 +3,8 @@
 import platform
 import socket
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
@@ -89,43 +89,46 @@ def check_node(expected: Expected) -> None:
 
 def _check_machine(expected: Expected) -> None:
     """Check all that a node's workers have in common. That copies the store's models into the node's cache."""
-    try:
+    with _naming_this_node():
         _check_libraries(versions(expected.settings), expected.versions)
         _check_store(expected.outbox)
         _check_sources(expected.sources, expected.settings)
         for model in pinned_models(expected.settings.features):
             find_weights(*model)
-    except FlobjectError as error:
-        raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
 
 
 def check_exporting_node(settings: Settings, manifest: str, sources: list[Info]) -> None:
     """Raise, naming this node, unless it can read the sources and see the manifest that the driver has written."""
-    try:
+    with _naming_this_node():
         _check_sources(sources, settings)
         if not storage_for(manifest, settings.store).find([manifest]):
             raise FlobjectError(f"it does not see {manifest}; {_advice_for(manifest)}")
-    except FlobjectError as error:
-        raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
 
 
 def check_searching_node(folder: Folder, settings: Settings, expected: dict[str, str], pictures: list[Info]) -> None:
     """Raise, naming this node, unless it has the `expected` versions and can read the store and the query pictures."""
-    try:
+    with _naming_this_node():
         _check_libraries(versions(settings), expected)
         _check_sources(pictures, settings)
-    except FlobjectError as error:
-        raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
     check_reading_node(folder)
 
 
 def check_reading_node(folder: Folder) -> None:
     """Raise, naming this node, unless it can read the store."""
+    with _naming_this_node():
+        try:
+            Reader(folder).state()
+        except FlobjectError as error:
+            raise FlobjectError(f"it cannot read the store ({error}); {_advice_for(folder.uri)}") from None
+
+
+@contextmanager
+def _naming_this_node() -> Iterator[None]:
+    """Put this machine's name before the message of an error in the block."""
     try:
-        Reader(folder).state()
+        yield
     except FlobjectError as error:
-        advice = _advice_for(folder.uri)
-        raise FlobjectError(f"node {socket.gethostname()}: it cannot read the store ({error}); {advice}") from None
+        raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
 
 
 def _check_gpu() -> None:
