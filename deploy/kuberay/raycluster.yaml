@@ -16,6 +16,8 @@ spec:
     # The driver runs here, so the head stays off spot nodes and takes no tasks.
     rayStartParams: {num-cpus: "0", object-store-memory: "536870912"}
     template:
+      metadata:
+        annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
       spec:
         serviceAccountName: flobject-head
         securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}

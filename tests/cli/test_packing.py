@@ -100,7 +100,7 @@ def test_a_job_excludes_what_a_local_run_would(tmp_path, monkeypatch):
         with contextlib.chdir("job"):
             assert list_inputs(got["sources"], Access(), exclude=got["exclude"] or ()).inputs == local.inputs
         assert len(local.inputs) == count
-    with pytest.raises(UsageError, match="holds no keys"):
+    with pytest.raises(UsageError, match="with no keys"):
         as_received(["index", "--store=s3://me:secret@bucket/store"], tmp_path / "job")
 
 
