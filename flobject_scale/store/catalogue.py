@@ -265,7 +265,7 @@ def _rows_by_table(
             wanted[TroubledName][row.key] = None
     for row in put:
         wanted[type(row)][row.key] = row
-        if type(row) in (Name, TroubledName):  # `isinstance` is slow on these classes
+        if isinstance(row, Name):
             is_trouble = row.outcome != "done" or row.gone
             wanted[TroubledName][row.key] = TroubledName(**dict(row)) if is_trouble else None
     return wanted

@@ -148,7 +148,7 @@ class PagedTable(Generic[AnyRow]):
         pages = {number: self._paged.pages[number] for number in keys_by_page}
         unseen = [page for page in pages.values() if page.path not in _key_hashes]
         self._folder.map_reads(self._hashes_in, unseen)
-        possible = []
+        possible = list[str]()
         for number, wanted in keys_by_page.items():
             stored = self._hashes_in(pages[number])
             hashes = _hashes_of(wanted)

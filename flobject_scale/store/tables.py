@@ -123,7 +123,8 @@ def frames_between(folder: Folder, file: Blob, first: str, last: str, columns: t
     groups = [group for group, (lowest, highest) in ranges if lowest <= last and first <= highest]
     heavy = tuple(name for name in columns if name not in _LIGHT_COLUMNS)
     if heavy and len(groups) == 1:  # its rows are almost surely wanted, so one round trip does for both parts
-        reads = [partial(_light_columns, folder, file, *groups), partial(_cached_group, folder, file, *groups, heavy)]
+        [only] = groups
+        reads = [partial(_light_columns, folder, file, only), partial(_cached_group, folder, file, only, heavy)]
         folder.map_reads(lambda read: read(), reads)
 
     def rows_in(group: int) -> list[dict[str, Any]]:
