@@ -3,12 +3,14 @@
 import time
 import tracemalloc
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import tomotopy
 
 from benchmarks.common import WORKERS, cpu_seconds, data, parser_of, scratch, sized, table
 from flobject_scale import Priors, fit_flda, open_store
+from flobject_scale.objects.training import plan
 from flobject_scale.progress import Progress
 from flobject_scale.store import tables
 from flobject_scale.store.entries import COUNTS, Receipt, frame_id
@@ -120,6 +122,7 @@ def kernel(folder):
     table(["partitions", f"held-out perplexity, mean of {SEEDS} seeds", "sd"], perplexities(words, flow))
 
 
+@mock.patch.object(plan, "_LEAST_CHAIN_PAIRS", 10**6)  # it is the chain that is measured
 def large(folder):
     uri = copied_pairs(folder, sized(10_200_000, 100_000))
     table(["workers", "tokens", "seconds a sweep", "speed-up"], scaling(uri))

@@ -119,13 +119,13 @@ class Train(SettingsSection):
     scene_variance: float = Field(0.25, ge=1e-3, le=1e3)
     """Flow noise of what moves with the scene, in squared pixels per 1/25 s at 240 lines."""
     sweeps: int = Field(100, ge=1)
-    """The most Gibbs sweeps."""
+    """The most Gibbs sweeps. Pairs that are folded in after the chain get 20 at most."""
     tolerance: float = Field(0.005, ge=0)
     """Stop once ten merges move the log joint by less than this many nats a token; 0 never stops early."""
     sync_every: int = Field(1, ge=1)
     """Sweeps between merges of the partitions' counts."""
     partitions: int = Field(64, ge=1)
-    """Parts that the pairs are split into. No more workers than this can help."""
+    """Parts that the chain's pairs are split into, and so its most workers. Folding further pairs in uses all."""
     every_pair: bool = False
     """Also train on pairs in which nothing moves on its own."""
     max_pairs: int | None = Field(None, ge=0)

@@ -58,6 +58,10 @@ class TaskTimes:
     def expected(self, amounts):
         return float(self._weights @ self._terms(amounts))
 
+    def seconds_for(self, name):
+        """The fitted seconds for a unit of one amount."""
+        return float(self._weights[1 + self._work.index(name)])
+
     def draw(self, amounts, is_first, random):
         [ratio] = random.choices(self._ratios, self._expected)
         return self.expected(amounts) * ratio + (self._loading_seconds if is_first else 0)

@@ -10,7 +10,7 @@ from unittest import mock
 
 from benchmarks.common import sized, table
 from benchmarks.simulation import extraction, training
-from benchmarks.simulation.calibration import Calibration, recording
+from benchmarks.simulation.calibration import Calibration, TaskTimes, recording
 from benchmarks.simulation.nodes import CALM, Conditions
 from benchmarks.simulation.running import current_simulation, opened, simulate
 from benchmarks.simulation.stand_ins import STAND_INS, name_of
@@ -95,6 +95,7 @@ class _Stopwatch:
         self.seconds = Counter()  # by task name
         self.spans = {}  # from the first such task's start to the last one's end
         self.whole = 0
+        self.draws = 0  # of a token's topic
 
     def train(self, work):
         clock, _ = current_simulation()
@@ -109,6 +110,9 @@ class _Stopwatch:
         name = name_of(function)
         if self.loses_a_node and name == _FOLDING:
             cluster.lose_node(next(iter(cluster.nodes())))
+        if name in (_CHAIN, _FOLDING):
+            with clock.stopped():
+                self.draws += sum(STAND_INS[name].draws(function, task) for task in queue)
         started = clock.now()
         yield from waves(function, queue)
         self.seconds[name] += clock.now() - started
@@ -130,21 +134,28 @@ def million_pairs(bench, emptied):
             watch = _Stopwatch(f"case{number}", loses_a_node)
             settings = CLASSIC | {"train.max_pairs": PAIRS}
             with mock.patch.object(plan, "_LEAST_CHAIN_PAIRS", PAIRS) if is_all_chain else nullcontext():
-                outcome = simulate(bench.bucket, STORE, "train", watch.train, simulated, WORKERS, conditions, settings)
-            rows.append((case, *_figures(watch, outcome)))
+                simulate(bench.bucket, STORE, "train", watch.train, simulated, WORKERS, conditions, settings)
+            rows.append((case, watch))
     print(f"\n{PAIRS:,} pairs on {WORKERS:,} workers")
-    header = ["", "seconds", "scan", "loading the chain", "its rounds", "folding in", "the driver alone"]
-    header += ["outside sampling: from the first round on", "in all", "workers' time outside those tasks"]
-    table(header, rows)
+    header = ["seconds", "in all", "scan", "loading the chain", "its rounds", "folding in", "the driver alone"]
+    table(header, [(case, *(f"{seconds:.1f}" for seconds in _steps(watch))) for case, watch in rows])
+    seconds_a_draw = TaskTimes(calibration.calls[_CHAIN], training.Sweeping.work).seconds_for("draws")
+    header = ["outside sampling", "between rounds", "with preparation", "of all workers' time"]
+    table(header, [(case, *(f"{1 - share:.0%}" for share in _shares(watch, seconds_a_draw))) for case, watch in rows])
 
 
-def _figures(watch, outcome):
+def _steps(watch):
     steps = [watch.seconds[name] for name in (_SCAN, _LOADING, _CHAIN, _FOLDING)]
-    sampling = watch.seconds[_CHAIN] + watch.seconds[_FOLDING]
+    return watch.whole, *steps, watch.whole - sum(steps)
+
+
+def _shares(watch, seconds_a_draw):
+    """Three measures of sampling's share.
+
+    The first two are of the time in which tasks that sweep are under way: from the first round on, and in the whole
+    of training. Those tasks also read their pairs. The third counts only the kernel's time, over all workers.
+    """
+    sweeping = watch.seconds[_CHAIN] + watch.seconds[_FOLDING]
     from_first_round = max(stop for _, stop in watch.spans.values()) - watch.spans[_CHAIN][0]
-    busy = outcome.busy_seconds[_CHAIN] + outcome.busy_seconds[_FOLDING]
-    shares = (sampling / from_first_round, sampling / watch.whole, busy / WORKERS / watch.whole)
-    return (
-        *(f"{seconds:.1f}" for seconds in (watch.whole, *steps, watch.whole - sum(steps))),
-        *(f"{1 - share:.0%}" for share in shares),
-    )
+    kernel = watch.draws * seconds_a_draw / WORKERS
+    return sweeping / from_first_round, sweeping / watch.whole, kernel / watch.whole

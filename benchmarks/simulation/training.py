@@ -251,11 +251,13 @@ class Sweeping(StandIn):
     work = ("draws", "partitions", "saved")
 
     def amounts(self, function, task, result):
+        return {"draws": self.draws(function, task), "partitions": len(task), "saved": len(result.saved)}
+
+    def draws(self, function, task):
         [shared] = function.args
         training_plan, positions = _chain_positions(shared, task)
         sweeps = list(sweep_rounds(shared.settings.sweeps, shared.settings.sync_every))[self._number(shared)]
-        draws = len(sweeps) * int(training_plan.sample.tokens[positions].sum())
-        return {"draws": draws, "partitions": len(task), "saved": len(result.saved)}
+        return len(sweeps) * int(training_plan.sample.tokens[positions].sum())
 
     def result(self, world, function, task):
         [shared] = function.args
@@ -289,15 +291,17 @@ class Sweeping(StandIn):
 
 
 class Folding(StandIn):
-    """Only a sample of more than the default size has these tasks, so `flda.py` times them."""
+    """Only a sample that is larger than the chain's has these tasks, so `flda.py` times them."""
 
     name = "folding._fold"
     work = ("draws", "requests")
 
     def amounts(self, function, task, result):
+        return {"draws": self.draws(function, task), "requests": 2 * _reads(task.pairs)}
+
+    def draws(self, function, task):
         _, train, _ = function.args
-        draws = int(task.pairs.tokens.sum()) * min(train.sweeps, folding._MOST_SWEEPS)
-        return {"draws": draws, "requests": 2 * _reads(task.pairs)}
+        return int(task.pairs.tokens.sum()) * folding.folding_sweeps(train)
 
     def result(self, world, function, task):
         return folding._Folded(task.positions, *_counts_like(_analyzer(world).model, task.pairs.tokens.sum()))
@@ -308,11 +312,7 @@ def folding_trials(work):
     encoder = Words(work.folder, trial.words, work.settings)
     fold = partial(folding._fold, encoder, work.settings.train, trial.analyzer.model.word_counts)
     pairs = trial.pairs.subset(trial.pairs.in_store_order())
-    spread = pairs.subset(np.tile(np.arange(len(pairs.row)), 3))
-    spread = spread._replace(  # six pairs to a request, as a sample of a tenth of the frames has
-        shards=pairs.shards * 3, shard=spread.shard + len(pairs.shards) * np.repeat(np.arange(3), len(pairs.row))
-    )
-    samples = [pairs, pairs, spread, _scattered(pairs.subset(np.arange(min(len(pairs.row), 64))))]
+    samples = [pairs, pairs, _scattered(pairs.subset(np.arange(min(len(pairs.row), 64))))]
     return [(fold, [folding._Task(np.arange(len(sample.row)), sample) for sample in samples * 2])]
 
 

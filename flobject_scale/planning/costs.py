@@ -84,15 +84,19 @@ class Costs:
     def training(self) -> Cost:
         """Return the cost of training FLDA on the pairs with motion, up to the largest sample.
 
-        With learned features, that includes finding those pairs' words, storing their tokens, and the box head.
+        With learned features, that includes finding those pairs' words, storing the chain's tokens, and the box head.
         """
-        most_pairs = self._settings.train.most_pairs(self._settings.features.feature_set)
-        pairs = min(self._totals.moving_pairs, most_pairs or np.inf)
-        seconds_a_pair = self._seconds_a_sweep() * self._settings.train.sweeps
+        from flobject_scale.objects.training.folding import folding_sweeps
+        from flobject_scale.objects.training.plan import most_chain_pairs
+
+        train = self._settings.train
+        pairs = min(self._totals.moving_pairs, train.most_pairs(self._settings.features.feature_set) or np.inf)
+        chain_pairs = min(pairs, most_chain_pairs(self._settings.features, train))
+        seconds = self._seconds_a_sweep() * (chain_pairs * train.sweeps + (pairs - chain_pairs) * folding_sweeps(train))
         if not self._has_tokens:
-            return Cost("train", pairs * seconds_a_pair)
-        seconds = pairs * (seconds_a_pair + self._words.seconds) + _BOX_HEAD_SECONDS * min(pairs / _BOX_HEAD_PAIRS, 1)
-        return Cost("train", seconds, pairs * self._token_bytes(), items=pairs)
+            return Cost("train", seconds)
+        seconds += pairs * self._words.seconds + _BOX_HEAD_SECONDS * min(pairs / _BOX_HEAD_PAIRS, 1)
+        return Cost("train", seconds, chain_pairs * self._token_bytes(), items=pairs)
 
     def discovery(self) -> Cost:
         frames = self._totals.discovered_frames

@@ -125,7 +125,7 @@ def _learn_words_and_sample(work: Work, settings: Train) -> Sample:
     from flobject_scale.objects.training.plan import most_chain_pairs
 
     frames, pairs = spread_samples(work, [VOCABULARY_FRAMES, _request(work, settings)])
-    cache_sampled(work, frames.frames() + pairs.first(most_chain_pairs(work, settings)).frames())
+    cache_sampled(work, frames.frames() + pairs.first(most_chain_pairs(work.settings.features, settings)).frames())
     learn_vocabulary(work, frames)
     return pairs
 
@@ -150,7 +150,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     feature_set = work.settings.features.feature_set
     words = Words.current_recipe(work.state, work.settings.features)
     assert words
-    chain_pairs = most_chain_pairs(work, settings)
+    chain_pairs = most_chain_pairs(work.settings.features, settings)
     checkpoint_folder = f"checkpoints/{name}"
     plan = work.state.newest(f"{checkpoint_folder}/plan")  # an interrupted run's choice of pairs, if there was one
     if plan is None or plan.recipe != recipe:

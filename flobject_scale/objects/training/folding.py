@@ -24,7 +24,7 @@ from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.log import Recipe
 
-_MOST_SWEEPS = 20  # against fixed counts, a pair settles within ten
+_MOST_SWEEPS = 20  # against fixed counts, ten gave the same perplexity as a hundred
 _SECONDS_A_PAIR = 0.002  # roughly, with stored words
 _TASKS_A_WORKER = 2
 _LEAST_PAIRS_A_TASK = 64
@@ -73,6 +73,11 @@ def fold_in(work: Work, settings: Train, model: Model, pairs: Sample, words: Rec
     return model.extended(word_counts, moving_counts)
 
 
+def folding_sweeps(settings: Train) -> int:
+    """Return how often a folded-in pair is swept."""
+    return min(settings.sweeps, _MOST_SWEEPS)
+
+
 def _summed(parts: list[_Folded]) -> _Folded:
     positions, word_counts, moving_counts = zip(*parts, strict=True)
     return _Folded(np.concatenate(positions), reduce(np.add, word_counts), reduce(np.add, moving_counts))
@@ -89,7 +94,7 @@ def _fold(encoder: Words, settings: Train, word_counts: np.ndarray, task: _Task)
         partition = Partition(pairs.tokens[images], priors, seed=settings.seed, number=0)
         for image in range(len(images)):
             partition.fill(image, next(words), next(flows))
-        partition.fold_in(word_counts, pairs.content_hash[images], range(min(settings.sweeps, _MOST_SWEEPS)))
+        partition.fold_in(word_counts, pairs.content_hash[images], range(folding_sweeps(settings)))
         partitions.append(partition)
     return _Folded(task.positions, *first_counts(partitions, len(word_counts)))
 

@@ -17,7 +17,7 @@ from flobject_scale.encoders.vocabulary import cached_patches
 from flobject_scale.errors import FlobjectError
 from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.stills import halves
-from flobject_scale.settings import Train
+from flobject_scale.settings import Features, Train
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
@@ -68,9 +68,9 @@ class TrainingPlan(NamedTuple):
                 yield position, words.values.to_numpy()
 
 
-def most_chain_pairs(work: Work, settings: Train) -> int:
+def most_chain_pairs(features: Features, settings: Train) -> int:
     """Return how many pairs the chain of Gibbs sweeps takes, with those held out. Any further ones are folded in."""
-    counts = work.settings.features.words * priors_of(settings).topics
+    counts = features.words * priors_of(settings).topics
     return max(round(_CHAIN_PAIRS_A_COUNT * counts), _LEAST_CHAIN_PAIRS)
 
 
