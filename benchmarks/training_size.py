@@ -80,7 +80,10 @@ def curve(folder, features, seeds):
     store.extract([data("clips"), data("motion-masks/videos"), data("msvd/videos")])
     judge = None
     rows = []
-    for pairs, chain_pairs in [*((size, 0) for size in SIZES[features]), *((0, size) for size in SHORT_CHAINS[features])]:
+    for pairs, chain_pairs in [
+        *((size, 0) for size in SIZES[features]),
+        *((0, size) for size in SHORT_CHAINS[features]),
+    ]:
         analyzers, counts = zip(
             *(trained(uri, features, pairs, chain_pairs, seed) for seed in range(seeds)), strict=True
         )

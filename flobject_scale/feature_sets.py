@@ -26,8 +26,6 @@ class FeatureSet:
     """The memory that a worker needs, by default."""
 
     # Training and discovery
-    default_max_pairs: int
-    """The most frame pairs that a model is trained on, by default."""
     training_version: int
     """Raise it when the choice of pairs, the sampler or a head changes. Stores then train again."""
     trains_head: bool
@@ -52,7 +50,6 @@ CLASSIC = FeatureSet(
     descriptor_settings=("patches",),
     always_stores_words=True,
     worker_gb=0.7,
-    default_max_pairs=50_000,
     training_version=1,
     trains_head=False,
     indexes_objects=False,
@@ -69,7 +66,6 @@ LEARNED = FeatureSet(
     descriptor_settings=("weights", "model"),
     always_stores_words=False,  # they need a finer grid of tokens than a scene vector does
     worker_gb=1.2,
-    default_max_pairs=5000,  # a learned pair costs a fine grid of tokens, and says more
     training_version=4,
     trains_head=True,
     indexes_objects=True,

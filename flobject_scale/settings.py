@@ -13,13 +13,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import to_json
 
 from flobject_scale.errors import UsageError
-from flobject_scale.feature_sets import CLASSIC, FEATURE_SETS, FeatureSet
+from flobject_scale.feature_sets import FEATURE_SETS, FeatureSet
 from flobject_scale.names import MOVABLE, FeatureSetName, Method
 
 Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.sweeps": 50}
 
 REMEMBERED = ("extract", "features", "train", "index")
 FUNCTIONS = "columns.functions"
+LARGE_SAMPLE = 50_000  # pairs; earlier releases trained on so many classic ones by default
+_DEFAULT_MAX_PAIRS = 5000
 _MAX_CONFIG_BYTES = 10**6
 
 
@@ -129,22 +131,19 @@ class Train(SettingsSection):
     every_pair: bool = False
     """Also train on pairs in which nothing moves on its own."""
     max_pairs: int | None = Field(None, ge=0)
-    """The most pairs to train on, spread over sources; 0 for all. By default 5,000, or 50,000 with classic features."""
+    """The most pairs to train on, spread over sources; 0 for all. By default 5,000."""
     seed: int = Field(0, ge=0)
     """Seed of the sampler."""
 
-    def most_pairs(self, feature_set: FeatureSet) -> int:
-        """Return `max_pairs`, or the feature set's default if it is not set. 0 means no limit."""
-        return feature_set.default_max_pairs if self.max_pairs is None else self.max_pairs
+    @property
+    def most_pairs(self) -> int:
+        """`max_pairs`, or its default if it is not set. 0 means no limit."""
+        return _DEFAULT_MAX_PAIRS if self.max_pairs is None else self.max_pairs
 
-    def fingerprint_for(self, feature_set: FeatureSet) -> str:
-        """Return a digest of these settings, with `max_pairs` resolved for a feature set.
-
-        The classic default counts as not set, so that it is left out of the digest like any other default.
-        """
-        pairs = self.most_pairs(feature_set)
-        max_pairs = None if pairs == CLASSIC.default_max_pairs else pairs
-        return self.model_copy(update={"max_pairs": max_pairs}).fingerprint()
+    def fingerprint(self) -> str:
+        """Return a digest of these settings. As in stored recipes, it names any limit on pairs but `LARGE_SAMPLE`."""
+        max_pairs = None if self.most_pairs == LARGE_SAMPLE else self.most_pairs
+        return SettingsSection.fingerprint(self.model_copy(update={"max_pairs": max_pairs}))
 
     @property
     def eligible(self) -> Literal["pairs", "moving"]:
@@ -278,7 +277,7 @@ class Faults(SettingsSection):
     task_seconds: float = Field(7200.0, gt=0)
     """A worker that does not finish a task in this time is replaced."""
     backup_seconds: float = Field(10.0, ge=0)
-    """An idle worker also runs a task that has taken this long (less on over 100) and twice the usual; 0 for never."""
+    """A task gets a backup after this long, or sooner beyond 100 workers, if most take half as long; 0 for never."""
     checkpoint_every: int = Field(20, ge=1)
     """Merges between checkpoints of training."""
 

@@ -75,7 +75,7 @@ class _Trial:
 
     def __init__(self, work):
         train = work.settings.train
-        self.pairs = sampling.spread_sample(work, train.eligible, train.most_pairs(work.settings.features.feature_set))
+        self.pairs = sampling.spread_sample(work, train.eligible, train.most_pairs)
         self.words = Words.current_recipe(work.state, work.settings.features)
         self.tokens = token_cache.token_files(work.state, work.settings.features, token_cache.SAMPLED)
         self.analyzer, _ = _real_model(work.folder.uri)

@@ -40,14 +40,14 @@ class ModelRecipe(NamedTuple):
     version: int  # `FeatureSet.training_version`
     feature_set: str
     vocabulary: str  # the start of its file's digest
-    settings: str  # `Train.fingerprint_for`
+    settings: str  # `Train.fingerprint`
     corpus: str  # `Work.corpus_digest`, and then the digest of any repeated footage that was left out
 
     @classmethod
     def current(cls, features: Features, settings: Train, vocabulary: File, corpus: str) -> Self:
         """Return the recipe of a model that this code would train now."""
         feature_set = features.feature_set
-        fingerprint = settings.fingerprint_for(feature_set)
+        fingerprint = settings.fingerprint()
         return cls(feature_set.training_version, feature_set.name, _short_digest(vocabulary), fingerprint, corpus)
 
     @classmethod

@@ -90,7 +90,7 @@ class Costs:
         from flobject_scale.objects.training.plan import most_chain_pairs
 
         train = self._settings.train
-        pairs = min(self._totals.moving_pairs, train.most_pairs(self._settings.features.feature_set) or np.inf)
+        pairs = min(self._totals.moving_pairs, train.most_pairs or np.inf)
         chain_pairs = min(pairs, most_chain_pairs(self._settings.features, train))
         seconds = self._seconds_a_sweep() * (chain_pairs * train.sweeps + (pairs - chain_pairs) * folding_sweeps(train))
         if not self._has_tokens:

@@ -7,10 +7,9 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from flobject_scale.cluster.pool import Pool
-from flobject_scale.feature_sets import CLASSIC
 from flobject_scale.files.storage import Info
 from flobject_scale.progress import Progress
-from flobject_scale.settings import REMEMBERED, Settings
+from flobject_scale.settings import LARGE_SAMPLE, REMEMBERED, Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import State
@@ -75,9 +74,10 @@ class Work:
         """Tell whether a model or vocabulary should be learnt again, because the corpus has doubled since.
 
         `learnt_from` is the number of frames then, and `available` the number now. Once `learnt_from` has reached the
-        size of the largest training sample, more frames would not help, and the answer is always no.
+        size of a large training sample, more frames would not help, and the answer is always no.
         """
-        cap = self.settings.train.most_pairs(CLASSIC)
+        max_pairs = self.settings.train.max_pairs
+        cap = LARGE_SAMPLE if max_pairs is None else max_pairs
         return available >= 2 * learnt_from and (not cap or learnt_from < cap)
 
 

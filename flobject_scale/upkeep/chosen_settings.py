@@ -120,7 +120,7 @@ def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -
     state = catalogue.state
     stored = Settings.of(state.settings)
     # `max_pairs` may be stored as None, and naming the default that this stands for is no conflict.
-    effective = state.settings | {"train.max_pairs": stored.train.most_pairs(stored.features.feature_set)}
+    effective = state.settings | {"train.max_pairs": stored.train.most_pairs}
     for name, value in choices.items():
         section = name.partition(".")[0]
         if name in _NEVER_FIXED or section not in _FIXED_BY or section == may_change:

@@ -11,6 +11,7 @@ from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.evaluation.objectness import roc_auc
 from flobject_scale.objects.training import folding, plan
+from flobject_scale.store import log
 from flobject_scale.vision.picture import scaled
 from tests.support.films import scenery, shot
 from tests.support.stores import flobject, make_corpus, quick_store
@@ -151,3 +152,12 @@ def test_folding_in_resumes_to_the_same_model_with_other_tasks(store, short_chai
         store.analyzer("resumed").model.word_counts, store.analyzer("whole").model.word_counts
     )
     assert sum(folded) == store.status().models["whole"]["pairs"] - 16 + 3  # only the interrupted task ran twice
+
+
+def test_a_model_of_the_former_default_size_is_kept(store):
+    quick_store(store.folder.uri, train__max_pairs=50_000).train()
+    before = log.load(store.folder).newest("models")
+    unset = quick_store(store.folder.uri, train__max_pairs=None)
+    unset.train()
+    assert unset.status().settings["train.max_pairs"] is None
+    assert log.load(store.folder).newest("models") == before

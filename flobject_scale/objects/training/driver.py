@@ -14,7 +14,7 @@ from flobject_scale.encoders.token_cache import cache_sampled, prune_sampled
 from flobject_scale.encoders.vocabulary import VOCABULARY_FRAMES, is_vocabulary_due, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, METHODS
-from flobject_scale.settings import Choices, Settings, Train
+from flobject_scale.settings import LARGE_SAMPLE, Choices, Settings, Train
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.copy_tables import Repeats
@@ -50,7 +50,7 @@ def train_model(
     checkpoints = work.state.of_kind(f"checkpoints/{name}")
     if pair_count and vocabulary:
         recipe = _recipe(work, settings, vocabulary)
-        if _reason(work, old_model, recipe, pair_count, after_any_change=on_request or bool(checkpoints)):
+        if _reason(work, old_model, recipe, settings, after_any_change=on_request or bool(checkpoints)):
             _train(work, name, settings, vocabulary, str(recipe), sample)
             return
     else:
@@ -70,7 +70,7 @@ def reason_to_train(work: Work) -> str:
     if not (pair_count and vocabulary):
         return f"the store has no model on {features.set} features" if pair_count else ""
     recipe = _recipe(work, work.settings.train, vocabulary)
-    return _reason(work, model_file(work.state, features), recipe, pair_count, after_any_change=False)
+    return _reason(work, model_file(work.state, features), recipe, work.settings.train, after_any_change=False)
 
 
 def _recipe(work: Work, settings: Train, vocabulary: File) -> ModelRecipe:
@@ -80,17 +80,20 @@ def _recipe(work: Work, settings: Train, vocabulary: File) -> ModelRecipe:
     return ModelRecipe.current(work.settings.features, settings, vocabulary, work.corpus_digest + repeats_digest)
 
 
-def _reason(work: Work, old: File | None, recipe: ModelRecipe, pairs: int, *, after_any_change: bool) -> str:
-    """Return why to train a model by `recipe` in place of `old`, or "". The corpus now has `pairs` to train on."""
+def _reason(work: Work, old: File | None, recipe: ModelRecipe, settings: Train, *, after_any_change: bool) -> str:
+    """Return why to train a model by `recipe` and its `settings` in place of `old`, or ""."""
     if old is None or ModelRecipe.of(old).feature_set != recipe.feature_set:
         return f"the store has no model on {recipe.feature_set} features"
     old_recipe = ModelRecipe.of(old)
+    with_former_default = settings.model_copy(update={"max_pairs": LARGE_SAMPLE})
+    if settings.max_pairs is None and old_recipe.settings == with_former_default.fingerprint():
+        old_recipe = old_recipe._replace(settings=recipe.settings)  # a larger sample is no reason to train again
     if not old_recipe.has_setup_of(recipe):
         is_older = old_recipe.version != recipe.version
         return "the store's model is from an earlier release" if is_older else "the settings or the words have changed"
     if old_recipe == recipe:
         return ""
-    if work.has_outgrown(old.counts["available"], pairs):
+    if work.has_outgrown(old.counts["available"], work.catalogue.total(settings.eligible)):
         return "the corpus has outgrown its model"
     return "the corpus has changed" if after_any_change else ""
 
@@ -117,7 +120,7 @@ def check_name(name: str) -> None:
 def _request(work: Work, settings: Train) -> SampleRequest:
     """Return which pairs to train on."""
     repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
-    return SampleRequest(settings.eligible, settings.most_pairs(work.settings.features.feature_set), repeats)
+    return SampleRequest(settings.eligible, settings.most_pairs, repeats)
 
 
 def _learn_words_and_sample(work: Work, settings: Train) -> Sample:

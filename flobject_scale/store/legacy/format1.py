@@ -87,7 +87,7 @@ def settings_of(state: State) -> dict[str, Any]:
     if settings.get("features.set") == "learned":
         settings["features.scene_patches"] = 0  # its scene vectors are of whole pictures
     if settings.get("train.max_pairs") == 50_000:
-        settings["train.max_pairs"] = None  # the default, which now goes by the feature set
+        settings["train.max_pairs"] = None  # it was the default
     return settings
 
 
