@@ -1,7 +1,7 @@
 """Masks and held-out perplexity against the number of training pairs, and what folding pairs in costs them.
 
 Models learn from `clips`, `motion-masks` and `msvd`. They are scored on `davis-train` and the tuning half of `ecssd`.
-No box head is fitted: it learns from 160 frames at most, and barely moves the masks.
+No box head is fitted: it learns from 160 frames and the segmentation head, and barely moves the masks.
 """
 
 from contextlib import nullcontext
@@ -80,10 +80,8 @@ def curve(folder, features, seeds):
     store.extract([data("clips"), data("motion-masks/videos"), data("msvd/videos")])
     judge = None
     rows = []
-    for pairs, chain_pairs in [
-        *((size, 0) for size in SIZES[features]),
-        *((0, size) for size in SHORT_CHAINS[features]),
-    ]:
+    cases = [(size, 0) for size in SIZES[features]] + [(0, size) for size in SHORT_CHAINS[features]]
+    for pairs, chain_pairs in cases:
         analyzers, counts = zip(
             *(trained(uri, features, pairs, chain_pairs, seed) for seed in range(seeds)), strict=True
         )
