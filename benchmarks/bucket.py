@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import faiss
@@ -22,15 +23,18 @@ from benchmarks.latency import distant_bucket, round_trips
 from benchmarks.vectors import FILM, index_files, number_of, query_frames, recall_of
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
+from flobject_scale.copies.matching.embeddings import QueryEmbedding
 from flobject_scale.copies.matching.shortlist import HoughVotes
 from flobject_scale.copies.matching.sightings import picture_embeddings
 from flobject_scale.media.framing import read_query
 from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, IndexBlock
 from flobject_scale.search.index.segments import IvfBuilder
-from flobject_scale.search.searcher import ANY_FRAME
+from flobject_scale.search.searcher import ANY_FRAME, searcher_for
+from flobject_scale.stages.table import Context
 from flobject_scale.store import pages, tables
 from flobject_scale.store.entries import Receipt, Shard
 from flobject_scale.store.shards import put_frames
+from flobject_scale.store.sparse_copies import delete_copies
 from flobject_scale.upkeep.opening import working
 from flobject_scale.vision.gist import DIMENSIONS, scene_vectors
 from tests.support import s3
@@ -42,6 +46,8 @@ SHARD_ROWS = FILMS_A_SHARD * FILM
 COMPARED = 10  # more frames than a search compares
 BUCKET = "bench"
 QUERIES = np.s_[:: sized(4, 16)]  # of those of `benchmarks.vectors`
+NEW_COMMAND_EVERY = 6  # pictures
+PIECE_FRAMES = sized(48, 8)
 LONG_SECONDS = sized(2, 0.05)
 
 
@@ -148,11 +154,22 @@ def opened(uri):
     return store
 
 
-def empty_caches(store):
-    store._searcher.cache.keep_only([])
+def empty_memory():
+    """Forget what this process has read, as a new command has."""
     of_frames = tables._id_ranges, tables._light_columns, tables._cached_group, tables._tail
     for cached in (pages._read_page, pages._fetch_page, *of_frames):
         cached.cache_clear()
+
+
+def empty_caches(store):
+    delete_copies(store.folder)
+    empty_memory()
+
+
+def new_command(uri, picture):
+    """Open the store afresh and search it, with only what the machine's cache has."""
+    empty_memory()
+    return opened(uri).search(picture)
 
 
 def measured(bucket, step):
@@ -181,12 +198,16 @@ def times(folder, uri, pictures, truth):
         store, opening = measured(bucket, partial(opened, uri))
         figures["opening"] = [opening]
         store.search(pictures[0])  # loads the libraries
-        for picture in pictures:
+        for number, picture in enumerate(pictures):
             empty_caches(store)
             for step in ("first search", "the same again"):
                 hits, row = measured(bucket, partial(store.search, picture))
                 figures[step].append(row)
             answers.append([number_of(hit.source, hit.time) for hit in hits])
+            if number % NEW_COMMAND_EVERY == 0:
+                opened(uri)  # as the first command did
+                _, row = measured(bucket, partial(new_command, uri, picture))
+                figures["a second command, with its opening"].append(row)
         figures["baseline: all codes"] = [measured(bucket, partial(whole_codes, store))[1]]
         files = index_files(store)
     megabytes = sum(file.size for file in (*files.blocks, *files.segments)) / 1e6
@@ -202,30 +223,57 @@ def times(folder, uri, pictures, truth):
     table(["vectors", "index, MB", "segments", "lists probed", "recall at 10"], [row])
 
 
-def trips(folder, uri, pictures, _):
+def trips(folder, uri, pictures):
     """Count the requests that must wait for each other, under a latency that dwarfs the CPU time of making them."""
     counts = []
     with distant_bucket(folder, BUCKET, LONG_SECONDS) as bucket:
         store, (opening, *_) = measured(bucket, partial(opened, uri))
-        for picture in pictures[:: sized(7, 100)]:
+        for picture in pictures[:: sized(20, 100)]:
             empty_caches(store)
             _, (count, *_) = measured(bucket, partial(store.search, picture))
             counts.append(count)
     table([f"round trips of {LONG_SECONDS} s to open", "of each first search"], [(opening, counts)])
 
 
+def new_worker(store):
+    """The index, as a worker of `duplicates` opens it."""
+    searcher_for.cache_clear()
+    _, index = searcher_for(Context(store.reader.catalogue(), store.settings())).opened("gist")
+    index.open()
+    return index
+
+
+def pieces(folder, uri, queries):
+    """Look up the frames of a piece as `duplicates` does. Each worker is new, and has only the machine's cache."""
+    embeddings = [QueryEmbedding(float(number), vector, None) for number, vector in enumerate(queries)]
+    first, second = embeddings[:PIECE_FRAMES], embeddings[PIECE_FRAMES : 2 * PIECE_FRAMES]
+    rows = []
+    with distant_bucket(folder, BUCKET) as bucket:
+        store = opened(uri)
+        empty_caches(store)
+        for step, piece in (("cold", first), ("the same on another worker", first), ("another piece", second)):
+            _, figures = measured(bucket, partial(HoughVotes, piece, new_worker(store), ANY_FRAME))
+            _, requests, received, _, seconds, cpu = figures
+            rows.append((step, requests, round(received), seconds, cpu))
+    table([f"a piece of {PIECE_FRAMES} frames", "requests", "MB", "seconds", "CPU seconds"], rows)
+
+
 def main():
-    parts = {"times": times, "trips": trips}
+    parts = ("times", "trips", "pieces")
     parser = parser_of(__doc__, parts)
     parser.add_argument("--out", type=Path, default=Path("scale-results"))
     parser.add_argument("--vectors", type=int, default=VECTORS)
     options = parser.parse_args()
     folder = options.out.resolve() / "bucket"
-    with one_thread():
+    with one_thread(), TemporaryDirectory() as cache, mock.patch.dict(os.environ, FLOBJECT_INDEX_CACHE=cache):
         pictures, queries = query_frames()
         uri, truth = prepared(folder, options.vectors, pictures, queries)
-        for part in options.parts:
-            parts[part](folder, uri, pictures[QUERIES], truth)
+        if "times" in options.parts:
+            times(folder, uri, pictures[QUERIES], truth)
+        if "trips" in options.parts:
+            trips(folder, uri, pictures[QUERIES])
+        if "pieces" in options.parts:
+            pieces(folder, uri, queries)
 
 
 if __name__ == "__main__":

@@ -168,8 +168,8 @@ class Index(SettingsSection):
 class Search(SettingsSection):
     """How queries read an index. Not remembered."""
 
-    cache_mb: int = Field(512, ge=1)
-    """Memory in which each process keeps what it has read of indexes in a bucket."""
+    cache_gb: float = Field(20, ge=0, le=1e6)
+    """Disk space in which a machine keeps what it has read of indexes in buckets. With 0, nothing is written."""
 
 
 class Columns(SettingsSection):

@@ -18,6 +18,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_index_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLOBJECT_INDEX_CACHE", str(tmp_path_factory.mktemp("index-cache")))
+        yield
+
+
+@pytest.fixture
+def index_cache(tmp_path, monkeypatch):
+    """The folder of the machine's cache of indexes, which does not exist yet."""
+    monkeypatch.setenv("FLOBJECT_INDEX_CACHE", str(tmp_path / "index-cache"))
+    return tmp_path / "index-cache"
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "FLOBJECT_DATA" not in os.environ:

@@ -31,6 +31,7 @@ spec:
             - --store=s3://stores/main
             - --host=0.0.0.0
             - --port=8000
+            - --set=search.cache_gb=20  # a pod cannot see its volume's limit, and is evicted beyond it
           env:
             - {name: FLOBJECT_LOG_FORMAT, value: json}
             - name: FLOBJECT_TOKEN
@@ -58,13 +59,13 @@ spec:
               exec: {command: [sleep, "10"]}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           resources:
-            requests: {cpu: "4", memory: 6Gi, ephemeral-storage: 8Gi}
+            requests: {cpu: "4", memory: 6Gi, ephemeral-storage: 30Gi}
             limits: {cpu: "4", memory: 6Gi}
           volumeMounts:
             - {name: cache, mountPath: /home/flobject/.cache}
       volumes:
         - name: cache
-          emptyDir: {sizeLimit: 8Gi}
+          emptyDir: {sizeLimit: 30Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -126,6 +126,8 @@ if ((SLURM_JOB_NUM_NODES == 1)); then
 fi
 FLOBJECT_RAY_FOLDER=$(mktemp -d "${RAY_TMPDIR:-/tmp}/fl.XXXXXX") # short, as it holds sockets
 export FLOBJECT_RAY_FOLDER
+# A home folder is seldom local to a node, as the cache of an index in a bucket must be.
+export FLOBJECT_INDEX_CACHE=${FLOBJECT_INDEX_CACHE:-$FLOBJECT_RAY_FOLDER/index}
 
 is_out_of_time=false
 trap clean_up EXIT

@@ -108,9 +108,8 @@ class Searcher:
         self._indexes: dict[str, tuple[Encoder, FrameIndex]] = {}  # by encoder name
         self._others: dict[str, BlockIndex] = {}  # by recipe key; see `index_of`
         self._opening = threading.Lock()
-        self.cache: RangeCache = (
-            earlier.cache if earlier else RangeCache(self.folder, self.settings.search.cache_mb * 10**6)
-        )
+        capacity = round(self.settings.search.cache_gb * 1e9)
+        self.cache: RangeCache = earlier.cache if earlier else RangeCache(self.folder, capacity, progress.note)
         self.cache.keep_only(self.state.of_kind("index"))
 
     @property
@@ -302,7 +301,9 @@ class Searcher:
 @lru_cache(maxsize=1)
 def searcher_for(context: Context) -> Searcher:
     """Return a searcher for a worker's task. The tasks of one stage share it."""
-    return Searcher(context.catalogue, context.settings.flat(), Progress(quiet=True))
+    searcher = Searcher(context.catalogue, context.settings.flat(), Progress(quiet=True))
+    searcher.cache.expect_reads_all_over(searcher.state.of_kind("index"))
+    return searcher
 
 
 def default_encoder(state: State, settings: Settings) -> str:

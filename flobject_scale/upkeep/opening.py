@@ -26,6 +26,7 @@ from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.index_files import read_only_files
 from flobject_scale.store.log import Run, unfinished_runs
 from flobject_scale.store.reader import Reader
+from flobject_scale.store.sparse_copies import delete_copies
 from flobject_scale.store.weight_files import offer, stored_weights
 from flobject_scale.store.writer import Writer
 from flobject_scale.upkeep.chosen_settings import Intent, batch_settings
@@ -98,6 +99,7 @@ def working(
                     copy_to_machine(work)
                 _rebuild_read_only_indexes(work)
                 yield work
+                delete_copies(folder, but_for=work.state.of_kind("index"))
                 _remember_settings(work)
                 if work.state.length > length_before or (command and settings.backbone.in_store != "auto"):
                     update_stored_weights(work)

@@ -50,4 +50,7 @@ def _clear_traces(work: Work, sources: Sequence[Source]) -> None:
     if any(segment.covers_any(serials) for segment in segments):
         work.progress.note("the index keeps short codes of the frames, which match nothing, until `flobject compact`")
     if is_in_bucket(work.folder.uri):
-        work.progress.note("if the bucket keeps old versions, their pictures are still in those")
+        work.progress.note(
+            "if the bucket keeps old versions, their pictures are still in those; "
+            "another machine drops their vectors from its cache at its next search"
+        )

@@ -17,6 +17,7 @@ from flobject_scale.store import lease, log
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.layout import MERGED_TABLES
 from flobject_scale.store.reader import Reader, stored_files
+from flobject_scale.store.sparse_copies import delete_copies
 from flobject_scale.store.writer import Writer
 from flobject_scale.upkeep.damaged import set_aside
 from flobject_scale.upkeep.lost_frames import salvage_shard
@@ -41,6 +42,7 @@ def verify(folder: Folder, progress: Progress, pool: Pool) -> list[Damage]:
     Returns the damaged files, and the left-over ones that no commit lists. Those are looked for only if no writer is at
     work, since a writer's new files are not listed yet either.
     """
+    delete_copies(folder)  # this machine may have cached damage that the store no longer has
     reader = Reader(folder)
     suspects = _suspects(folder, list(reader.consistently(stored_files).values()), progress, pool)
     damage = find_damage(folder, suspects)  # a node's own fault, such as a lost mount, must not count as damage

@@ -184,9 +184,10 @@ def server(s3):
 
 
 @pytest.fixture
-def remote(built, s3, bucket, server, monkeypatch):
+def remote(built, s3, bucket, server, monkeypatch, index_cache):
     """The store in S3. Its files are small, so pages are too, and no gap is read along."""
-    monkeypatch.setattr("flobject_scale.store.ranges._PAGE", 512)
+    monkeypatch.setattr("flobject_scale.store.ranges.PAGE", 512)
+    monkeypatch.setattr("flobject_scale.store.sparse_copies.PAGE", 512)
     monkeypatch.setattr("flobject_scale.store.ranges.REQUEST_BYTES", 0)
     return quick_store(upload(s3, Path(built.folder.uri), bucket, "store"), store__endpoint_url=server.url)
 
@@ -202,8 +203,10 @@ def test_an_index_in_s3_answers_as_on_disk(built, remote, options):
 
 def test_a_query_reads_a_small_part_of_an_index_in_s3_and_only_once(remote, server):
     nearest(remote, QUERIES[0])
-    bounds = [header.removeprefix("bytes=").split("-") for _, _, header, _ in index_requests(server) if header]
     files = files_of(remote)
+    read_whole = tuple(file.path for file in (files.quantizer, *files.uncoded))
+    headers = [header for _, path, header, _ in index_requests(server) if not path.endswith(read_whole)]
+    bounds = [header.removeprefix("bytes=").split("-") for header in headers]
     assert (
         sum(int(last) - int(first) for first, last in bounds) < sum(f.size for f in files.blocks + files.segments) / 8
     )
@@ -212,10 +215,47 @@ def test_a_query_reads_a_small_part_of_an_index_in_s3_and_only_once(remote, serv
     assert index_requests(server) == []
 
 
-def test_a_cache_stays_within_its_bound_while_a_scan_reads_more(built, remote):
-    store = quick_store(remote.folder.uri, search__cache_mb=1)
+def reopened(remote, server, **settings):
+    """The store as another command has it."""
+    return quick_store(remote.folder.uri, store__endpoint_url=server.url, **settings)
+
+
+def test_a_second_command_reads_nothing_of_the_index_again(remote, server):
+    nearest(remote, QUERIES[0])
+    server.requests.clear()
+    nearest(reopened(remote, server), QUERIES[0])
+    assert index_requests(server) == []
+
+
+def test_a_cache_stays_within_its_bound_while_a_scan_reads_more(built, remote, server, index_cache):
+    store = reopened(remote, server, search__cache_gb=0.003)
     np.testing.assert_array_equal(nearest(store, QUERIES[0], 13_000), nearest(built, QUERIES[0], 13_000))
-    assert store.searching(lambda searcher: searcher.cache.size) <= 10**6
+    assert 0 < sum(path.stat().st_blocks * 512 for path in index_cache.iterdir()) <= 3 * 10**6
+
+
+def test_a_cache_of_no_size_writes_nothing(built, remote, server, index_cache):
+    store = reopened(remote, server, search__cache_gb=0)
+    np.testing.assert_array_equal(nearest(store, QUERIES[0]), nearest(built, QUERIES[0]))
+    assert not index_cache.exists()
+
+
+def test_no_vector_of_a_removed_film_is_left_in_the_cache(remote, index_cache):
+    vector = [VECTORS[750].astype("f2").tobytes()]
+    nearest(remote, VECTORS[750])
+    assert traces(vector, index_cache)
+    remote.remove(film_name(7))
+    assert traces(vector, index_cache) == []
+
+
+def test_verify_clears_cached_damage_once_the_file_is_restored(built, remote):
+    file = files_of(remote).blocks[0]
+    content = remote.folder.fetch(file)
+    remote.folder.write(file.path, content[:4096] + b"\xff" * (file.size - 8192) + content[-4096:])
+    with pytest.raises(DamagedStoreError):
+        nearest(remote, VECTORS[5])
+    remote.folder.write(file.path, content)
+    remote.verify()
+    np.testing.assert_array_equal(nearest(remote, VECTORS[5]), nearest(built, VECTORS[5]))
 
 
 def test_rows_of_any_block_are_found_from_the_layout_of_one(bucket, server):

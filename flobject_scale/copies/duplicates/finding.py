@@ -12,7 +12,6 @@ from flobject_scale.copies.duplicates.linking import links_of
 from flobject_scale.copies.duplicates.updating import FRESH, update_all_pairs, update_new_pairs
 from flobject_scale.copies.matching.footage import COLUMNS
 from flobject_scale.encoders.encoding import stored_arrays
-from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.search.searcher import Searcher, searcher_for
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import due_shards, fill
@@ -80,11 +79,7 @@ def find_duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
     files = [*work.state.of_kind("links"), *work.state.of_kind("comparisons")]
     if outdated := [file for file in files if file.recipe != RECIPE]:
         work.commit(drop=outdated)
-    links = Links()
-    if is_in_bucket(work.folder.uri):  # each worker then caches parts of the index in its own memory
-        index_bytes = sum(file.size for file in work.state.of_kind("index"))
-        links.memory = work.pool.reservation + min(index_bytes, work.settings.search.cache_mb * 10**6)
-    fill(work, links)
+    fill(work, Links())
     # A shard stays incomplete if one of its videos had to be decoded, and could not be read.
     incomplete_shards = due_shards(work, Links(), Coverage.EVERY_FRAME)
     if incomplete_shards:

@@ -12,7 +12,7 @@ import numpy as np
 from flobject_scale.copies.matching.embeddings import QueryEmbedding
 from flobject_scale.media import jpeg
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index.nearest import FrameIndex, IndexSearchedAhead
+from flobject_scale.search.index.nearest import FrameIndex
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id
 from flobject_scale.vision.picture import Box
@@ -106,8 +106,7 @@ class HoughVotes:
         already been found.
         """
         vectors = [embedding.vector for embedding in self.embeddings]
-        index = IndexSearchedAhead(self._index, vectors, NEIGHBOURS * self._breadth, self._allowed, self._breadth)
-        self._neighbours = [_find_neighbours(index, vector, self._allowed, self._breadth) for vector in vectors]
+        self._neighbours = _find_neighbours(self._index, vectors, self._allowed, self._breadth)
         nearest_by_time = defaultdict[float, float](lambda: np.inf)
         for embedding, neighbours in zip(self.embeddings, self._neighbours, strict=True):
             nearest = neighbours.distances.min(initial=np.inf)
@@ -262,20 +261,31 @@ def _votes_to_verify(candidate: Candidate) -> list[Vote]:
     return [best, *sorted(best_by_stored_time.values(), reverse=True), *rest[:1]]
 
 
-def _find_neighbours(index: FrameIndex, vector: np.ndarray, allowed: FrameFilter, breadth: int) -> _Neighbours:
-    """Return a vector's nearest stored frames, and the nearest frame of each further source that the search reached.
+def _find_neighbours(
+    index: FrameIndex, vectors: Sequence[np.ndarray], allowed: FrameFilter, breadth: int
+) -> list[_Neighbours]:
+    """Return each vector's nearest stored frames, and the nearest frame of each further source that was reached.
 
-    The search is widened until it reaches a few sources, so that one fixed camera cannot crowd out all others.
+    A search is widened until it reaches a few sources, so that one fixed camera cannot crowd out all others.
     `breadth` multiplies the numbers of frames and sources that are wanted.
     """
+    neighbours: dict[int, _Neighbours] = {}
+    due = list(range(len(vectors)))
     for attempt in range(_MAX_SEARCHES):
         factor = breadth * _WIDENING**attempt
-        nearest, is_exhaustive = index.nearest(vector.astype(np.float32), NEIGHBOURS * factor, allowed, factor)
-        _, first_of_each_source = np.unique(nearest.frames["source_id"], return_index=True)
-        if is_exhaustive or len(first_of_each_source) >= _MIN_SOURCES * breadth:
+        queries = [vectors[number].astype(np.float32) for number in due]
+        answers = index.nearest_to_each(queries, NEIGHBOURS * factor, allowed, factor)
+        crowded = []
+        for number, (nearest, is_exhaustive) in zip(due, answers, strict=True):
+            _, first_of_each_source = np.unique(nearest.frames["source_id"], return_index=True)
+            count = NEIGHBOURS * breadth
+            top = np.arange(min(len(nearest.frames), count))
+            kept = np.union1d(top, np.sort(first_of_each_source)[:count]).astype(int)
+            has_all_sources = is_exhaustive and len(first_of_each_source) <= count
+            neighbours[number] = _Neighbours(nearest.distances[kept], nearest.frames[kept], has_all_sources)
+            if not is_exhaustive and len(first_of_each_source) < _MIN_SOURCES * breadth:
+                crowded.append(number)
+        if not crowded:
             break
-    count = NEIGHBOURS * breadth
-    top = np.arange(min(len(nearest.frames), count))
-    kept = np.union1d(top, np.sort(first_of_each_source)[:count]).astype(int)
-    has_all_sources = is_exhaustive and len(first_of_each_source) <= count
-    return _Neighbours(nearest.distances[kept], nearest.frames[kept], has_all_sources)
+        due = crowded
+    return list(neighbours.values())

@@ -115,7 +115,11 @@ class BlockReader:
     def _block(self, file: File) -> IndexBlock:
         """Return a block that is read whole."""
         if file.path not in self._whole:
-            self._whole.setdefault(file.path, IndexBlock.read(self._cache.folder, file))
+            if is_converted(file):
+                block = IndexBlock.read(self._cache.folder, file)
+            else:
+                block = IndexBlock.decoded(self._cache.folder, file, self._cache.whole(file))
+            self._whole.setdefault(file.path, block)
         return self._whole[file.path]
 
     def _layout(self, file: File) -> _Layout:

@@ -99,20 +99,17 @@ class IndexWithout(FrameIndex):
 class IndexSearchedAhead(FrameIndex):
     """A view of an index that has searched for some queries together, and later gives those answers one by one."""
 
-    def __init__(
-        self, index: FrameIndex, queries: Sequence[np.ndarray], count: int, allowed: FrameFilter, wider: int = 1
-    ) -> None:
+    def __init__(self, index: FrameIndex, queries: Sequence[np.ndarray], count: int, allowed: FrameFilter) -> None:
         self._index = index
         self._count = count
         self._allowed = allowed
-        self._wider = wider
         queries = [query.astype(np.float32) for query in queries]
-        self.answers = index.nearest_to_each(queries, count, allowed, wider)
+        self.answers = index.nearest_to_each(queries, count, allowed)
         self._by_query = {query.tobytes(): answer for query, answer in zip(queries, self.answers, strict=True)}
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> Answer:
         answer = self._by_query.get(query.tobytes())
-        if answer is None or count > self._count or allowed is not self._allowed or wider != self._wider:
+        if answer is None or count > self._count or allowed is not self._allowed or wider != 1:
             return self._index.nearest(query, count, allowed, wider)
         found, is_last = answer
         return found.take(nearest_first(found.distances, count)), is_last and len(found.frames) < count

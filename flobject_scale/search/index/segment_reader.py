@@ -47,7 +47,7 @@ class SegmentReader:
         self._signature = _MARK + struct.pack("<Q", self._lists)
 
         if newest_quantizer and newest_quantizer.sha256 == files[0].recipe:
-            quantizer = cache.folder.fetch(newest_quantizer)
+            quantizer = cache.whole(newest_quantizer)
         else:  # a new one is taking over, so this one is left only in the segments
             quantizer = self._quantizer_in(files[0])
         try:
