@@ -11,7 +11,7 @@ from benchmarks.simulation.tables import MadeUpTable, merged_file
 from flobject_scale.encoders.builtin import model_file
 from flobject_scale.objects import groups, indexing, sampling
 from flobject_scale.objects.discovery import Objects
-from flobject_scale.stages.coverage import Coverage, FilesBySerial
+from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.table import Choice, Context
 from flobject_scale.store.entries import frame_id
 from flobject_scale.store.object_tables import has_tracks
@@ -48,6 +48,11 @@ class MadeUpObjects(MadeUpMembers, MadeUpTable):
 
 def _rows(files):
     return sum(file.counts["rows"] for file in files)
+
+
+def _rows_within(span, file):
+    start, stop = file.span
+    return file.counts["rows"] * (min(stop, span[1]) - max(start, span[0])) / (stop - start)
 
 
 def _trial_batches(work):
@@ -107,11 +112,10 @@ class MemberBlocks(StandIn):
     def result(self, world, function, task):
         _, outbox, recipe, _ = function.args
         shards, files = task
-        by_serial = FilesBySerial(files)
-        pairs = ((shard, file) for shard in shards for file in by_serial.overlapping(*shard.span))
-        rows = round(sum(indexing._rows_about(shard, file) for shard, file in pairs))
+        span = shards[0].first, shards[-1].span[1]
+        rows = round(sum(_rows_within(span, file) for file in files))
         size = rows * world.calibration.ratio(self.name, "bytes", "rows")
-        fields = {"span": (shards[0].first, shards[-1].span[1]), "counts": {"rows": rows, "frames": rows}}
+        fields = {"span": span, "counts": {"rows": rows, "frames": rows}}
         return world.file(outbox, f"index/{recipe.key}", "arrow", size, **fields)
 
     def trials(self, work):

@@ -47,6 +47,10 @@ class StandIn(ABC):
     def result(self, world, function, task):
         """Make up what the function would return."""
 
+    def note_seconds(self, result, seconds):
+        """Put a task's simulated seconds into a result that reports its own."""
+        return
+
     def trials(self, work):
         """Further (function, tasks) to time after the real run, where its own tasks are too few or too small."""
         return ()

@@ -139,6 +139,9 @@ class _Filling(_TableStandIn):
         with mock.patch.object(filling_task, "put_rows", made_up.put_rows):
             return filling_task.run_task(made_up, job, task)
 
+    def note_seconds(self, result, seconds):
+        result.seconds = seconds
+
     def trials(self, work):
         """Tasks that only choose, and tasks that only compute."""
         table, context, request = self._trial_parts(work)

@@ -87,6 +87,7 @@ def _perform(state, pickled_function, pickled_task, has_run):
         seconds = state.times(name).draw(
             stand_in.amounts(function, task, result), name not in has_run, state.world.random
         )
+        stand_in.note_seconds(result, seconds)
     else:
         started = time.monotonic()
         try:

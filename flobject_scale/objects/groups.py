@@ -244,7 +244,7 @@ def _new_groups(catalogue: Catalogue, sample: pa.Table) -> list[dict[str, Any]]:
     embeddings = np.array(tables.arrays_in(sample["embedding"]))
     source_ids = tables.source_ids(sample).to_numpy()
     is_track = sample["is_track"].to_numpy()
-    fingerprints = {}
+    fingerprints: dict[str, str] = {}
     for page in catalogue.sources.select(source_ids, ["source_id", "content"]):
         fingerprints |= {row["source_id"]: head_of(row["content"]) for row in page.to_pylist()}
     return [

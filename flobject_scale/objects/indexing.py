@@ -13,7 +13,7 @@ from flobject_scale.encoders.encoding import drop_recipes
 from flobject_scale.encoders.text import Text
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.portraits import encode_portraits
-from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, TRACK, IndexBlock, frames_in, read_frame_columns
+from flobject_scale.search.index.blocks import FRAME, TRACK, IndexBlock, frames_in, read_frame_columns
 from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.coverage import FilesBySerial
 from flobject_scale.stages.table import Context
@@ -26,8 +26,7 @@ from flobject_scale.store.log import Recipe, State
 from flobject_scale.store.object_tables import PLACE
 
 ROW_COLUMNS = (*PLACE, "box", "moved")
-_FRAMES_A_BLOCK = 2**15  # of tracks, which are few. Their frames are read too, so small blocks share out that work
-_OBJECTS_A_BLOCK = 0.6 * BLOCK_ROWS  # so that no two blocks fit into one, and are written again
+_FRAMES_A_BLOCK = 2**15  # so that a row's number fits its id, even with thirty things in every frame
 
 # Makes the rows of a block: from its shards, the files that may have their things, and the length of a vector.
 _BlockMaker = Callable[[Context, list[Shard], list[File], int], IndexBlock]
@@ -110,27 +109,14 @@ def _add_blocks(work: Work, recipe: Recipe, make_block: _BlockMaker) -> None:
     files = indexed_files(work.state, recipe)
     end_serial = max((file.span[1] if file.span else work.serial for file in files), default=0)
     files_by_serial = FilesBySerial(files)
-
-    def size_of(shard: Shard) -> float:
-        """Return about how much of a block a shard fills."""
-        if recipe.encoder != OBJECT_INDEX:
-            return shard.usable / _FRAMES_A_BLOCK
-        return sum(_rows_about(shard, file) for file in files_by_serial.overlapping(*shard.span)) / _OBJECTS_A_BLOCK
-
     tasks = deque[tuple[list[Shard], list[File]]]()  # a run of unindexed shards, with the files that have their things
     for gap in IndexFiles.of(work.state, recipe.key).gaps(0, end_serial):
-        for shards in runs_of(work.catalogue.shards_in(*gap), size_of, 1):
+        for shards in runs_of(work.catalogue.shards_in(*gap), lambda shard: shard.usable, _FRAMES_A_BLOCK):
             tasks.append((shards, files_by_serial.overlapping(shards[0].first, shards[-1].span[1])))
     if tasks:
         put = partial(_put_block, Context(work.catalogue, work.settings), work.outbox, recipe, make_block)
         for blocks in work.pool.waves(put, tasks):
             work.commit(blocks)
-
-
-def _rows_about(shard: Shard, file: File) -> float:
-    """Estimate how many of a file's rows are about a shard that it overlaps."""
-    start, stop = file.span or shard.span
-    return file.counts["rows"] * (min(stop, shard.span[1]) - max(start, shard.first)) / (stop - start)
 
 
 def _put_block(

@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Iterable
 
-from flobject_scale.stages.filling_task import Share
+from flobject_scale.stages.filling_task import CHOOSING_SECONDS, Share
 from flobject_scale.stages.work import runs_of
 
 _TASK_SECONDS = (2, 120)  # the least and the most; an interruption loses one task a worker
 _DRIVER_SECONDS = 0.001  # for each task. With shorter tasks than this for each worker, they would wait for the driver
 _TASKS_A_WORKER = 16  # at least, since a stage can end with the repeat of a whole task whose worker was slow
-_CHOOSING_SECONDS = 0.5  # for a shard in a bucket
 
 
 class Backlog:
@@ -22,6 +21,8 @@ class Backlog:
         self._due_share = due_share
         self._seconds = sum(map(self._seconds_for, self._shares))
         self._most_seconds = self._seconds
+        self._timed_seconds = 0.0  # that finished tasks have taken
+        self._expected_seconds = 0.0  # and that they were expected to
 
     def __bool__(self) -> bool:
         return bool(self._shares)
@@ -32,11 +33,20 @@ class Backlog:
         self._seconds += self._seconds_for(share)
         self._most_seconds = max(self._most_seconds, self._seconds)
 
+    def note_time(self, seconds: float, expected_seconds: float) -> None:
+        self._timed_seconds += seconds
+        self._expected_seconds += expected_seconds
+
     def task_seconds(self, workers: int) -> float:
-        """Return how long the next task should take."""
+        """Return how much work the next task should get, in seconds as the table estimates them.
+
+        Those can be ten times off. So the first tasks are short, and the pace of finished ones corrects the later ones.
+        """
         least, most = _TASK_SECONDS
-        even = min(self._most_seconds / _TASKS_A_WORKER, self._seconds / 2) / workers
-        return min(max(even, least, _DRIVER_SECONDS * workers), most)
+        pace = self._timed_seconds / self._expected_seconds if self._timed_seconds and self._expected_seconds else 1
+        even = pace * min(self._most_seconds / _TASKS_A_WORKER, self._seconds / 2)
+        growing = min(even, 4 * self._timed_seconds) / workers
+        return min(max(growing, least, _DRIVER_SECONDS * workers), most) / pace
 
     def take(self, seconds: float) -> list[list[Share]]:
         """Return the shares of the next task. If a shard is too long for one, return those of each of its tasks."""
@@ -66,4 +76,4 @@ class Backlog:
     def _seconds_for(self, share: Share) -> float:
         if share.choice:
             return share.choice.seconds(self._seconds_a_frame)
-        return _CHOOSING_SECONDS + share.shard.frames * self._due_share * self._seconds_a_frame
+        return CHOOSING_SECONDS + share.shard.frames * self._due_share * self._seconds_a_frame

@@ -216,7 +216,8 @@ class _Filling:
                 queue.append(Task(shares, requests, seconds))
 
     def _note(self, output: Output, backlog: Backlog) -> None:
-        """Record a task's failures, and put back the shards that it has not done."""
+        """Record a task's time and failures, and put back the shards that it has not done."""
+        backlog.note_time(output.seconds, output.expected_seconds)
         self._on_skipped(output.skipped)
         if output.failure:
             self._failures.append(output.failure)

@@ -1,5 +1,6 @@
 """A worker's part in filling a derived table: choosing some shards' frames, computing their rows, and writing them."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from flobject_scale.stages.work import runs_of
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Outbox
 
+CHOOSING_SECONDS = 0.3  # for a shard in a bucket
 _OVERRUN = 1.5  # times its seconds, that a task may take on before it hands shards back
 
 
@@ -60,6 +62,8 @@ class Output:
     unread: list[tuple[Share, ShardRequest, DamagedStoreError]] = field(default_factory=list)
     failure: FlobjectError | None = None
     skipped: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0  # that it took
+    expected_seconds: float = 0
 
 
 class _Computed(NamedTuple):
@@ -71,7 +75,8 @@ class _Computed(NamedTuple):
 
 def run_task(table: DerivedTable, job: Job, task: Task) -> Output:
     """Choose and compute the frames of a task's shards, and write a file for each run of neighbours."""
-    output = Output()
+    started = time.monotonic()
+    output = Output(expected_seconds=CHOOSING_SECONDS * len(task.requests))
     computed = []
     for share in _chosen_shares(table, job, task, output):
         computed.append(_compute(table, job.context, share))
@@ -81,6 +86,7 @@ def run_task(table: DerivedTable, job: Job, task: Task) -> Output:
         if output.failure:
             break
     output.done = [_write(table, job, run) for run in runs_of(computed, lambda _: 0, 0, _can_share_a_file)]
+    output.seconds = time.monotonic() - started
     return output
 
 
@@ -109,7 +115,9 @@ def _chosen_shares(table: DerivedTable, job: Job, task: Task, output: Output) ->
                 output.too_long.append(share)
                 continue
         assert share.choice
-        seconds_left = max(seconds_left - share.choice.seconds(job.seconds_a_frame), 0)
+        seconds = share.choice.seconds(job.seconds_a_frame)
+        seconds_left = max(seconds_left - seconds, 0)
+        output.expected_seconds += seconds
         yield share
 
 
