@@ -169,7 +169,7 @@ class RangeCache:
         """Return all of a small file, checked against the log."""
         if self.is_remote:
             [mapped] = self.read([(file, [(0, file.size)])])
-            if hashlib.sha256(mapped.data).hexdigest() == file.sha256:
+            if hashlib.sha256(mapped.data.data).hexdigest() == file.sha256:
                 return mapped.data.tobytes()
         return self.folder.fetch(file)  # which says what is wrong with it
 
