@@ -193,7 +193,7 @@ PARTS = {
 def main():
     parser = parser_of(__doc__, PARTS)
     parser.add_argument("--keep", type=Path, help="a folder in which the calibration lasts")
-    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=sized(list(COMMANDS), list(VALIDATED)))
     parser.add_argument("--workers", nargs="+", type=int, default=sized([2000, 10_000], [20]))
     parser.add_argument("--clips", type=int, default=sized(1_000_000, 100))
     parser.add_argument("--films", type=int, default=sized(10_000, 2))

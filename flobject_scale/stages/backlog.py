@@ -9,6 +9,7 @@ from flobject_scale.stages.work import runs_of
 _TASK_SECONDS = (2, 120)  # the least and the most; an interruption loses one task a worker
 _DRIVER_SECONDS = 0.001  # for each task. With shorter tasks than this for each worker, they would wait for the driver
 _TASKS_A_WORKER = 16  # at least, since a stage can end with the repeat of a whole task whose worker was slow
+_PRIOR_SHARDS = 6  # for each worker, count as done on time, so that loading a model does not set the pace
 
 
 class Backlog:
@@ -43,10 +44,13 @@ class Backlog:
         Those can be ten times off. So the first tasks are short, and the pace of finished ones corrects the later ones.
         """
         least, most = _TASK_SECONDS
-        pace = self._timed_seconds / self._expected_seconds if self._timed_seconds and self._expected_seconds else 1
+        prior = workers * CHOOSING_SECONDS * _PRIOR_SHARDS
+        pace = (self._timed_seconds + prior) / (self._expected_seconds + prior)
         even = pace * min(self._most_seconds / _TASKS_A_WORKER, self._seconds / 2)
         growing = min(even, 4 * self._timed_seconds) / workers
-        return min(max(growing, least, _DRIVER_SECONDS * workers), most) / pace
+        one_each = max(pace * self._most_seconds / workers, CHOOSING_SECONDS)
+        shortest = min(max(least, _DRIVER_SECONDS * workers), one_each)
+        return min(max(growing, shortest), most) / pace
 
     def take(self, seconds: float) -> list[list[Share]]:
         """Return the shares of the next task. If a shard is too long for one, return those of each of its tasks."""
