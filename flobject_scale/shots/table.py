@@ -188,7 +188,9 @@ def _unstored_shots(catalogue: Catalogue, videos: Sequence[Source]) -> pa.Table:
 def _work_out_shots(catalogue: Catalogue, videos: Mapping[str, Source]) -> dict[str, list[Row]]:
     """Return each video's rows of the table, by source id. It decodes all of their stored frames."""
     parts = defaultdict[str, list[ShotPart]](list)
-    for shard in catalogue.shards_of(videos.values()):
-        for source_id, shard_parts in parts_in(catalogue.folder, shard, videos).items():
+    folder = catalogue.folder
+    shards = catalogue.shards_of(videos.values())
+    for by_video in folder.map_reads(lambda shard: parts_in(folder, shard, videos), shards):
+        for source_id, shard_parts in by_video.items():
             parts[source_id] += shard_parts
     return {source_id: list(shots_from(parts[source_id], video)) for source_id, video in videos.items()}
