@@ -130,9 +130,10 @@ class Scanning(StandIn):
 
     def _candidates(self, world, number, file, sieve, eligible_share, tokens):
         source_ids, _, _, counts = zip(*pieces_in(world, SimpleNamespace(file=file)), strict=True)
-        random = np.random.default_rng(number)
-        hashes = random.integers(-(2**63), 2**63, sum(counts))
-        is_eligible = random.random(len(hashes)) < eligible_share
+        hashes = np.random.default_rng(number).integers(-(2**63), 2**63, sum(counts))
+        # As its receipt says, each piece has an eligible frame at least. They are its first ones.
+        eligible_until = np.cumsum(counts) - counts + np.maximum(np.rint(eligible_share * np.array(counts)), 1)
+        is_eligible = np.arange(len(hashes)) < np.repeat(eligible_until, counts)
         rows = np.flatnonzero(is_eligible & sieve.has_low_hash(hashes))
         sources = pa.array(source_ids).take(np.searchsorted(np.cumsum(counts), rows, "right"))
         constants = {"tokens": np.full(len(rows), tokens), "shard": np.full(len(rows), number)}
