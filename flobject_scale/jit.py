@@ -13,6 +13,9 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import caching, event
+from numba.core.compiler_lock import global_compiler_lock
+
+from flobject_scale.locks import making
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,11 +42,32 @@ def kernel(function: Function) -> Function:
     usual = numba.config.CACHE_LOCATOR_CLASSES
     numba.config.CACHE_LOCATOR_CLASSES = f"UserProvidedCacheLocator,{__name__}._ByContent,InTreeCacheLocator"
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        return cast(Function, _compiling_once(numba.njit(cache=True, **_OPTIONS)(function)))
     except RuntimeError:  # no folder is writable
         return cast(Function, numba.njit(**_OPTIONS)(function))
     finally:
         numba.config.CACHE_LOCATOR_CLASSES = usual
+
+
+def _compiling_once(dispatcher: Any) -> Any:
+    """Have one process of a machine compile a cached kernel, while the others wait and then load it.
+
+    numba has no lock between processes. Two that save different signatures at once can even pick the same file.
+    """
+    if numba.config.DISABLE_JIT:
+        return dispatcher
+    compile_or_load = dispatcher.compile
+    cache = dispatcher._cache
+
+    def compile_under_lock(signature: Any) -> Any:
+        with global_compiler_lock:  # first, as it is held when one kernel compiles another
+            if cache._index_key(signature, dispatcher.targetctx.codegen()) in cache._cache_file._load_index():
+                return compile_or_load(signature)
+            with making(Path(cache.cache_path) / dispatcher.__name__):
+                return compile_or_load(signature)
+
+    dispatcher.compile = compile_under_lock
+    return dispatcher
 
 
 def inlined(function: Function) -> Function:
