@@ -155,12 +155,11 @@ def validation(bench, options):
 def at_scale(bench, options, name, count, seconds):
     corpus = bench.corpus(name, ((count, seconds),), bench.footage[0])
     header = ["workers", "command", "minutes", "busy", "core-hours", "the driver's CPU, ms a video", "its GB"]
-    header += ["its requests", "written over kept", "lost nodes"]
+    header += ["its requests", "GB kept", "written over kept", "lost nodes"]
     for workers in options.workers:
         print(f"\n{count:,} videos of {seconds:,} s")
-        outcomes = dict(bench.simulated(corpus, workers, options.commands, is_quiet=not options.verbose))
-        table(header, [_row(command, outcome, count) for command, outcome in outcomes.items()])
-        for command, outcome in outcomes.items():
+        for command, outcome in bench.simulated(corpus, workers, options.commands, is_quiet=not options.verbose):
+            table(header, [_row(command, outcome, count)])
             stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in outcome.stage_seconds.items())
             print(f"\n{command}, seconds by stage: {stages}")
             busy = outcome.busy_seconds.most_common()
@@ -177,6 +176,7 @@ def _row(command, outcome, count):
         1000 * outcome.driver_cpu_seconds / count,
         f"{outcome.driver_bytes / 1e9:.2f}",
         f"{outcome.requests:,}",
+        f"{outcome.added_bytes / 1e9:,.1f}",
         f"{outcome.written_bytes / max(outcome.added_bytes, 1):.2f}",
         outcome.lost_nodes,
     )
@@ -196,7 +196,7 @@ def main():
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=sized(list(COMMANDS), list(VALIDATED)))
     parser.add_argument("--workers", nargs="+", type=int, default=sized([2000, 10_000], [20]))
     parser.add_argument("--clips", type=int, default=sized(1_000_000, 100))
-    parser.add_argument("--films", type=int, default=sized(10_000, 2))
+    parser.add_argument("--films", type=int, default=sized(5000, 2))
     parser.add_argument("--verbose", action="store_true", help="show the driver's progress, in simulated time")
     options = parser.parse_args()
     with ExitStack() as stack:
