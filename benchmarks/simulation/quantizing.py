@@ -1,5 +1,6 @@
 """Stand-ins for the tasks that make an index's short codes. A small real run has none, so they are timed apart."""
 
+import math
 from functools import cache, partial
 
 import numpy as np
@@ -31,7 +32,7 @@ def _trial_block(outbox, real_file):
 
 @cache
 def _trial_quantizer(outbox, block):
-    return segments._train(outbox, Index(), None, IndexFiles(_PLACE, [block], [], None))
+    return segments._train(outbox, Index(), None, segments._Sample(_PLACE, _TRIAL_ROWS, [block]))
 
 
 def _block(work):
@@ -55,8 +56,29 @@ class Quantizer(StandIn):
         return world.file(outbox, task.place, "faiss", size, **fields)
 
     def trials(self, work):
-        indexes = [IndexFiles(_PLACE, [_block(work)] * count, [], None) for count in (1, 1, 3, 16)]
-        return [(partial(segments._train, work.outbox, Index(), None), indexes)]
+        """The largest is as for an index of ten million frames."""
+        sizes = sized((_TRIAL_ROWS, _TRIAL_ROWS, 10**6, 10**7), (_TRIAL_ROWS, _TRIAL_ROWS))
+        samples = [
+            segments._Sample(_PLACE, frames, [_block(work)] * math.ceil(codes.sample_size(frames) / _TRIAL_ROWS))
+            for frames in sizes
+        ]
+        return [(partial(segments._train, work.outbox, Index(), None), samples)]
+
+
+class Drawing(StandIn):
+    name = "segments._drawn"
+    work = ("bytes",)
+
+    def amounts(self, function, task, result):
+        return {"bytes": task[1].size}
+
+    def result(self, world, function, task):
+        outbox, place, share = function.args
+        number, file = task
+        return number, world.file(outbox, place, "arrow", share * file.size)
+
+    def trials(self, work):
+        return [(partial(segments._drawn, work.outbox, _PLACE, 0.03), [(0, _block(work))] * 3)]
 
 
 class Codes(StandIn):

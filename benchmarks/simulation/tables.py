@@ -189,7 +189,7 @@ def merged_file(world, outbox, files):
     fields = {"recipe": files[0].recipe, "span": span, "notes": notes, "counts": {"rows": 0, **counts}}
     merged = world.file(outbox, files[0].path.rpartition("/")[0], "parquet", size, **fields)
     if files[0].path in world.contents:
-        world.contents[merged.path] = [rows for file in files for rows in world.contents.pop(file.path)]
+        world.contents[merged.path] = [rows for file in files for rows in world.contents[file.path]]
     return merged
 
 

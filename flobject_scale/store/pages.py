@@ -250,6 +250,7 @@ class PagedTable(Generic[AnyRow]):
         pages = list[Page]()
         for number in range(self._page_count):
             pages += successors.get(number, self._paged.pages[number : number + 1])  # the table may have no page yet
+        pa.default_memory_pool().release_unused()  # each thread's heap would keep its pages' memory
         return tuple(pages)
 
     def _rewrite_page(self, outbox: Outbox, number: int) -> list[Page]:

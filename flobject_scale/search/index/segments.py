@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.files.overlap import overlapped
 from flobject_scale.search.index.blocks import BLOCK_ROWS, IndexBlock
 from flobject_scale.settings import Index
 from flobject_scale.stages.work import Work, runs_of
-from flobject_scale.store.folder import File, Folder, Outbox
+from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.index_files import FLAT_ROWS, IndexFiles, span_of
 
 _MOST_UNCODED_BLOCKS = 8  # small ones, before they are joined
@@ -28,9 +28,16 @@ _LARGE_INDEX = 2**20  # frames
 _TRAINING_BYTES = 3 * 10**9  # of memory, to train a large index's quantizer
 _MERGING_COPIES = 3  # merging needs memory for so many times its files' size
 _SAMPLED_BLOCKS = 100  # at most, for a quantizer's training
-_BLOCKS_AT_ONCE = 4  # that are read for the sample
 _REQUANTIZING_GROWTH = 4  # times the frames that the quantizer was made for
 _MOST_TOMBSTONES = 0.25  # of a segment
+
+
+class _Sample(NamedTuple):
+    """The vectors to train a quantizer on, in small blocks that are never committed."""
+
+    place: str
+    frames: int  # of the whole index
+    parts: list[File]
 
 
 @dataclass(frozen=True)
@@ -103,11 +110,24 @@ class IvfBuilder:
             if not is_worth_training:
                 return old
         work.progress.note(f"index: learning a quantizer for {files.frames:,} frames")
+        sample = self._drawn_sample()
         is_large = files.frames > _LARGE_INDEX
         with work.pool.reserving(_TRAINING_BYTES if is_large else 0):
-            [new] = work.pool.map(partial(_train, work.outbox, settings, self.foreign_queries()), [files])
+            [new] = work.pool.map(partial(_train, work.outbox, settings, self.foreign_queries()), [sample])
+        work.folder.delete_many(part.path for part in sample.parts)
         work.commit([new], [old] if old else [])
         return new
+
+    def _drawn_sample(self) -> _Sample:
+        """Have the workers draw a quantizer's sample from evenly spaced blocks, each reading one."""
+        from flobject_scale.search.index import codes
+
+        files = self.files
+        not_empty = [file for file in files.blocks if file.counts["frames"]]
+        sampled = not_empty[:: math.ceil(len(not_empty) / _SAMPLED_BLOCKS)]
+        share = codes.sample_size(files.frames) / _frames(sampled)
+        parts = dict(self.work.pool.map(partial(_drawn, self.work.outbox, files.place, share), enumerate(sampled)))
+        return _Sample(files.place, files.frames, [parts[number] for number in sorted(parts)])
 
     def _code(self, outdated: dict[File, list[File]], uncoded: Iterable[list[File]] = ()) -> None:
         """Write new segments for the blocks of `outdated` segments, and for runs of `uncoded` blocks.
@@ -241,30 +261,24 @@ def _joined(outbox: Outbox, place: str, files: list[File]) -> tuple[list[File], 
     return files, joined.put(outbox, place, span_of(*files))
 
 
-def _train(outbox: Outbox, settings: Index, foreign: np.ndarray | None, files: IndexFiles) -> File:
+def _drawn(outbox: Outbox, place: str, share: float, task: tuple[int, File]) -> tuple[int, File]:
+    """Write a random share of a numbered block's live rows as a block, and return that with the number."""
+    number, file = task
+    block = IndexBlock.read(outbox.folder, file)
+    live_rows = np.flatnonzero(block.is_live)
+    drawn_rows = np.random.default_rng(number).permutation(live_rows)[: math.ceil(share * len(live_rows))]
+    return number, block.take(np.sort(drawn_rows)).put(outbox, place, file.span)
+
+
+def _train(outbox: Outbox, settings: Index, foreign: np.ndarray | None, sample: _Sample) -> File:
     """Train a quantizer on a sample of the index's vectors, and write it. `foreign` is as for `codes.train`."""
     from flobject_scale.search.index import codes
 
-    sample = _sample_of(outbox.folder, files.blocks, codes.sample_size(files.frames))
-    data, notes = codes.train(sample, files.frames, settings.type, settings.recall, foreign)
-    counts = {"frames": files.frames}
-    return outbox.put(files.place, "faiss", data, recipe=_recipe(settings), counts=counts, notes=notes)
-
-
-def _sample_of(folder: Folder, blocks: list[File], size: int) -> np.ndarray:
-    """Draw about `size` live vectors at random from evenly spaced blocks, as (n, d) float16."""
-    not_empty = [file for file in blocks if file.counts["frames"]]
-    step = math.ceil(len(not_empty) / _SAMPLED_BLOCKS)
-    sampled = not_empty[::step]
-    share = size / _frames(sampled)
-
-    def draw(number: int) -> np.ndarray:
-        block = IndexBlock.read(folder, sampled[number])
-        live_rows = np.flatnonzero(block.is_live)
-        drawn_rows = np.random.default_rng(number).permutation(live_rows)[: math.ceil(share * len(live_rows))]
-        return block.vectors[np.sort(drawn_rows)]
-
-    return np.concatenate(overlapped(draw, range(len(sampled)), _BLOCKS_AT_ONCE))
+    folder = outbox.folder
+    vectors = np.concatenate(folder.map_reads(lambda part: IndexBlock.read(folder, part).vectors, sample.parts))
+    data, notes = codes.train(vectors, sample.frames, settings.type, settings.recall, foreign)
+    counts = {"frames": sample.frames}
+    return outbox.put(sample.place, "faiss", data, recipe=_recipe(settings), counts=counts, notes=notes)
 
 
 def _encode(outbox: Outbox, place: str, quantizer: File, blocks: list[File]) -> File:
