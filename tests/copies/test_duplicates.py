@@ -19,6 +19,7 @@ from flobject_scale.copies.duplicates.spans import SharedSpan
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.media.comparison.alignment import TimeMap
+from flobject_scale.store import originals
 from flobject_scale.store.copy_tables import stored_pairs
 from flobject_scale.store.entries import Source
 from tests.support.films import fixed_camera, handheld, scenery, write_video
@@ -151,6 +152,20 @@ def test_batches_in_one_queue_give_the_same_pairs(copy, compared, monkeypatch):
     copy.duplicates()
     assert len(batches.linked_batches(copy.reader.catalogue(), ())) == 3
     assert stored_pairs(copy.reader.catalogue()) == stored_pairs(compared.reader.catalogue())
+
+
+def test_a_file_that_only_a_worker_misses_is_still_kept(copy, monkeypatch):
+    run_task = comparing._run_task
+    stat = originals._stat
+
+    def on_a_node_without_the_film(*given):
+        with monkeypatch.context() as patch:
+            patch.setattr(originals, "_stat", lambda uri, access: None if "film.mp4" in uri else stat(uri, access))
+            return run_task(*given)
+
+    monkeypatch.setattr(comparing, "_FEW_BATCHES", 0)
+    monkeypatch.setattr(comparing, "_run_task", on_a_node_without_the_film)
+    assert Path(named(copy.duplicates())["film", "small"].keep).name == "film.mp4"
 
 
 def test_a_comparison_in_steps_gives_the_same_verdict(copy, monkeypatch):

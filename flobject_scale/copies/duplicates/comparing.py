@@ -20,6 +20,7 @@ from flobject_scale.copies.duplicates.losses import Verdict
 from flobject_scale.copies.duplicates.measuring import Job
 from flobject_scale.copies.duplicates.reviewing import Review
 from flobject_scale.copies.duplicates.spans import Pair
+from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.media.comparison.alignment import FileAlignment
 from flobject_scale.media.comparison.measures import Interval, Overview, SpanMeasures
 from flobject_scale.progress import Advance
@@ -112,7 +113,7 @@ class _Comparing:
             for wave in work.pool.waves(partial(_run_task, self._context), self._queue):
                 for output in wave:
                     if isinstance(output, Review):
-                        self._take_review(output)
+                        self._take_review(self._confirmed(output))
                     else:
                         for step in output:
                             self._take_step(step)
@@ -126,6 +127,17 @@ class _Comparing:
             self._take_review(reviewing.review(self._context, batch))
         else:
             self._queue.appendleft(batch)
+
+    def _confirmed(self, review: Review) -> Review:
+        """Return a worker's review, or the driver's own if the worker missed a file on a disk that is there.
+
+        A node may lack a mount, and a worse copy would then be the one to keep.
+        """
+        work = self._work
+        on_disks = (source for source in review.gone if not all(map(is_in_bucket, source.names)))
+        if all(work.catalogue.is_gone(source, work.settings.source) for source in on_disks):
+            return review
+        return reviewing.review(self._context, self._batches[review.batch])
 
     def _take_review(self, review: Review) -> None:
         """Queue a batch's due comparisons, or else keep its pairs. Long pairs go first, as all workers share them."""

@@ -1,6 +1,6 @@
 """Reviewing one batch of linked sources: which comparisons it still needs, or else which pairs follow from it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -29,6 +29,7 @@ class Review(NamedTuple):
     due: list[Job]
     pairs: pa.Table | None  # once nothing is due. It has the columns of `PAIRS`
     are_files_readable: bool  # a file that has been deleted does not count as unreadable
+    gone: Sequence[Source] = ()  # whose files the reviewing machine did not find
 
 
 def review(context: Context, batch: Batch) -> Review:
@@ -38,7 +39,8 @@ def review(context: Context, batch: Batch) -> Review:
     jobs = [_job(evidence, batch.number, pair, alignment) for pair, alignment in due.items()]
     pairs = None if jobs else pa.Table.from_pylist(pairs_of(evidence), PAIRS)
     are_files_readable = all(merit.is_readable or merit.is_gone for merit in evidence.merits.values())
-    return Review(batch.number, jobs, pairs, are_files_readable)
+    gone = [evidence.sources[source_id] for source_id, merit in evidence.merits.items() if merit.is_gone]
+    return Review(batch.number, jobs, pairs, are_files_readable, gone)
 
 
 def known_pairs(context: Context, batches: Iterable[Batch]) -> pa.Table:
