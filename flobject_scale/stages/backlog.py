@@ -69,8 +69,11 @@ class Backlog:
         choice = share.choice
         assert choice
         seconds_a_frame = self._seconds_for(share) / choice.frames
-        parts = runs_of(choice.groups, len, seconds / seconds_a_frame)
-        return [share._replace(choice=choice._replace(groups=groups), is_whole=False) for groups in parts]
+        parts = []
+        for groups in runs_of(choice.groups, len, seconds / seconds_a_frame):
+            part = choice._replace(groups=groups, core_seconds=seconds_a_frame * sum(map(len, groups)))
+            parts.append(share._replace(choice=part, is_whole=False))
+        return parts
 
     def _pop(self) -> Share:
         share = self._shares.popleft()

@@ -152,7 +152,7 @@ def _write(table: DerivedTable, job: Job, run: list[_Computed]) -> Done:
         file = put_rows(job.outbox, table.place, rows, table.recipe, span, table.counts(rows), notes)
     elif coverage > Coverage.SOME:
         file = put_rows(job.outbox, table.place, table.schema.empty_table(), table.recipe, span)
-    serials = {computed.share.shard.first for computed in run if computed.frames}
+    serials = {serial for computed in run if computed.frames for serial in range(*computed.share.shard.span)}
     serials.update(*(result.serials for result in results))
     return Done(
         file=with_coverage(file, coverage, span) if file else None,

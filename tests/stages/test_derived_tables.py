@@ -19,6 +19,7 @@ from flobject_scale.columns.loading import load_function
 from flobject_scale.columns.table import ColumnTable
 from flobject_scale.copies.duplicates.finding import Links
 from flobject_scale.encoders.builtin import model_file
+from flobject_scale.ingest.rewriting import merge_all_shards
 from flobject_scale.labels.annotate import Annotations
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.objects.discovery import Objects
@@ -30,6 +31,7 @@ from flobject_scale.stages import backlog, filling, filling_task, table_files
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import due_shards, fill
 from flobject_scale.stages.frame_table import FrameTable
+from flobject_scale.stages.table import Choice
 from flobject_scale.store import tables
 from flobject_scale.tracks.stage import tables_of
 from flobject_scale.upkeep.opening import pool_of, working
@@ -219,6 +221,25 @@ def test_a_task_whose_file_was_replaced_meanwhile_is_asked_again(store, finished
         table_files.merge_files(work, place=Sizes.place)
         fill(work, Sizes("2"))
     assert sorted(rows(store, Sizes.place), key=repr) == sorted(rows(finished, Sizes.place), key=repr)
+
+
+def test_a_new_recipe_replaces_rows_from_before_shards_were_merged(store, finished, small_tasks, monkeypatch):
+    monkeypatch.setattr(table_files, "_MOST_SMALL_FILES", 1000)
+    case = Case(Sizes.place, lambda _: Sizes())
+    filled(emptied(store, case), case)
+    with opened(store) as work:
+        shards_before = len(list(work.catalogue.shards.rows()))
+        work.commit(drop=work.state.of_kind("index"))  # shards are not merged across its blocks
+        merge_all_shards(work)
+        assert len(list(work.catalogue.shards.rows())) < shards_before
+        fill(work, Sizes("2"))
+    assert rows_of(store, case) == rows_of(finished, case)
+
+
+def test_the_parts_of_a_shard_share_its_estimate():
+    choice = Choice([[row] for row in range(10)], core_seconds=100)
+    shares = backlog.Backlog([filling_task.Share(None, (0, 1), choice)], seconds_a_frame=1, due_share=1)
+    assert [part.choice.seconds(1) for [part] in shares.take(seconds=40)] == [40, 40, 20]
 
 
 def test_only_new_frames_are_computed(store, case, tmp_path):
