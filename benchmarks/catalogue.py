@@ -105,6 +105,7 @@ def add_shots(work, first, count):
             like
             | {"source_id": source.source_id, "source": source.source, "frame_id": frame_id(source.source_id, start)}
             | {"start": start, "end": start + 120, "clean_start": start, "clean_end": start + 120, "parts": [start]}
+            | {"first_frame": start, "last_frame": start + 119}
             for source in sources
             for start in starts
         ]

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from flobject_scale.alignment.sift import sift_flow
     from flobject_scale.api.standalone import align, plan
     from flobject_scale.api.store import Store, open_store
-    from flobject_scale.columns.declaring import Frames, column
     from flobject_scale.errors import FlobjectError
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.flda.model import Model
     from flobject_scale.flda.priors import Priors
     from flobject_scale.objects.analyzer import Analysis, Analyzer, load_model
+    from flobject_scale.stages.columns import Frames, column
     from flobject_scale.vision.dense_sift import dense_sift
     from flobject_scale.vision.gist import gist
 
@@ -49,12 +49,12 @@ _HOMES = {
     "Analysis": "objects.analyzer",
     "Analyzer": "objects.analyzer",
     "FlobjectError": "errors",
-    "Frames": "columns.declaring",
+    "Frames": "stages.columns",
     "Model": "flda.model",
     "Priors": "flda.priors",
     "Store": "api.store",
     "align": "api.standalone",
-    "column": "columns.declaring",
+    "column": "stages.columns",
     "dense_sift": "vision.dense_sift",
     "fit_flda": "flda.fit",
     "gist": "vision.gist",

@@ -7,7 +7,7 @@ Method = Literal["anchored", "symmetric", "lda"]
 Context = Literal["none", "scene", "clusters"]
 Task = Literal["parse", "detect"]
 Begins = Literal["start", "cut", "gradual"]
-Flag = Literal["static", "rigid", "black", "title"]
+Flag = Literal["static", "rigid", "black", "title", "blurred", "dark", "text"]
 TrackFormat = Literal["mot", "davis", "coco", "video"]
 ShotFormat = Literal["table", "json", "csv", "edl"]
 

@@ -211,6 +211,12 @@ class Clips(SettingsSection):
     """x264's constant rate factor for the others. Lower is better and larger."""
     preset: Literal["ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow"] = "veryfast"
     """x264's preset. A slower one gives smaller files."""
+    size: str | None = Field(None, pattern=r"^[1-9]\d{1,3}([xX][1-9]\d{1,3})?$")
+    """Every clip's WIDTHxHEIGHT, or one number for a square. Black bars are left out. By default, its source's size."""
+    fit: Literal["crop", "pad"] = "crop"
+    """How a picture of another shape gets that size: its middle fills the clip, or all of it is padded with black."""
+    fps: float | None = Field(None, ge=0.1, le=240)
+    """Every clip's frames a second. By default, it has its source's frames."""
 
 
 class Access(SettingsSection):

@@ -15,9 +15,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from flobject_scale.columns.declaring import Frames, options_of
 from flobject_scale.columns.reference import Reference
 from flobject_scale.errors import ColumnError, MissingInputError, UsageError
+from flobject_scale.stages.columns import Frames, options_of
 
 USER_FAULTS = (Exception, SystemExit)  # a script's `sys.exit` must not end a worker
 

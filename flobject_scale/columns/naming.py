@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterable
 
 from flobject_scale.errors import UsageError
-from flobject_scale.shots.table import SHOTS
+from flobject_scale.shots.columns import OF_SHOTS
 from flobject_scale.store.column_tables import StoredFunction
 from flobject_scale.store.tables import FRAMES
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
-_WORKED_OUT = ("duration", "labels", "start_timecode", "end_timecode", "approximate")  # for a shot, when it is read
+_ALSO_OF_SHOTS = ("source_id", "parts", "events", "labels", "start_timecode", "end_timecode", "approximate")
 
 
 def taken_names(other_functions: Iterable[StoredFunction]) -> dict[str, str]:
     """Return the names that a new column cannot have, in lower case, each with words for what has it."""
     taken = dict.fromkeys(FRAMES.names, "a column of frames")
-    taken |= dict.fromkeys([*SHOTS.names, *_WORKED_OUT], "a column of shots")
+    taken |= dict.fromkeys([*OF_SHOTS, *_ALSO_OF_SHOTS], "a column of shots")
     for function in other_functions:
         for name in (function.name, *function.types):
             taken[name.lower()] = f"the function {function.name}"

@@ -7,13 +7,13 @@ from typing import Any
 import pyarrow as pa
 
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.columns.declaring import Frames
 from flobject_scale.columns.loading import USER_FAULTS, UserFunction, describe_fault
 from flobject_scale.columns.naming import check_names, taken_names
 from flobject_scale.columns.values import BadValueError, results_by_frame, typed_values, united_types
 from flobject_scale.errors import ColumnError
 from flobject_scale.media import jpeg
 from flobject_scale.progress import clock
+from flobject_scale.stages.columns import Frames
 from flobject_scale.stages.frame_table import FrameTable
 from flobject_scale.stages.table import Context, Result, Row
 from flobject_scale.stages.work import Work, runs_of

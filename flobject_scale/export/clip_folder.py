@@ -264,7 +264,9 @@ class ClipFolder:
             return {}
         catalogue = self._folder.catalogue
         shots = {}
-        for shot in stored_shots(catalogue, source_ids=source_ids).drop_columns(["parts", "events"]).to_pylist():
+        for shot in (
+            stored_shots(catalogue, source_ids=source_ids).drop_columns(["parts", "events", "crop"]).to_pylist()
+        ):
             columns = {name: shot[name] for name in _SHOT_COLUMNS}
             shots[shot["source_id"], shot["start"], shot["end"]] = columns
             shots[shot["source_id"], shot["clean_start"], shot["clean_end"]] = columns

@@ -124,7 +124,8 @@ def export_clips(
 
 def _recipe(settings: Settings) -> str:
     """Return the settings and the version of the code that a clip's contents depend on, as text."""
-    return versioned(settings.clips.model_dump_json(), _VERSION)
+    unused = set() if settings.clips.size else {"fit"}
+    return versioned(settings.clips.model_dump_json(exclude=unused, exclude_none=True), _VERSION)
 
 
 def _exportable(catalogue: Catalogue, clips: ClipFolder, rows: dict[str, Row]) -> tuple[dict[str, Row], Failed]:

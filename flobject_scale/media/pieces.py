@@ -55,6 +55,7 @@ class Clip(NamedTuple):
     end: float
     path: str  # of the local file to write
     threads: int  # of its encoder; 0 for all cores
+    crop: tuple[float, ...] = (0, 0, 1, 1)  # the box inside its black bars: left, top, right and bottom, as fractions
 
 
 class ClipFacts(NamedTuple):

@@ -10,22 +10,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from flobject_scale import quality
 from flobject_scale.shots.summaries import summarised
 from flobject_scale.shots.table import SHOTS, durations_of, parts_of, stored_shots
 from flobject_scale.stages.work import runs_of
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.column_tables import column_values, stored_columns
-from flobject_scale.store.entries import Shard
+from flobject_scale.store.entries import Shard, frame_id
 
 _BATCH_FRAMES = 2**15
 _BATCH_SECONDS = 2**15  # of shots, which is about as many frames
 
-_NOT_OF_SHOTS = ("source_id", "source", "frame_id", "parts", "events")
-_OF_SHOTS = {
+OF_SHOTS = {
     "duration": pa.float64(),
-    **{field.name: field.type for field in SHOTS if field.name not in _NOT_OF_SHOTS},
+    **{name: SHOTS.field(name).type for name in ("start", "end", "begins", "clean_start", "clean_end")},
+    **{name: SHOTS.field(name).type for name in ("motion", "camera_motion", "object_motion", "flags")},
 }
+_OF_QUALITY = dict.fromkeys(quality.COLUMN_NAMES, pa.float64())  # which shots have, and each of their frames too
 _OF_FRAMES = {name: tables.FRAMES.field(name).type for name in ("time", "width", "height", "gap", "blank", "moving")}
 # Each with its field in the table of sources.
 _OF_SOURCES = {
@@ -59,13 +61,13 @@ class KnownColumns:
         self.catalogue = catalogue
         self.computed = stored_columns(catalogue)
         of_sources = {name: column_type for name, (_, column_type) in _OF_SOURCES.items()}
-        self.types: dict[str, pa.DataType] = _OF_SHOTS | _OF_FRAMES | of_sources | _IDS | self.computed
+        self.types: dict[str, pa.DataType] = OF_SHOTS | _OF_QUALITY | _OF_FRAMES | of_sources | _IDS | self.computed
 
     def of_shots(self, shots: pa.Table, names: Sequence[str]) -> pa.Table:
-        """Return the named columns for rows of the shots table. A frames' column is summarised over each shot."""
+        """Return the named columns for shots or windows. A frames' column is summarised over each one's frames."""
         computed_names = [name for name in names if name in self.computed]
         stored_names = [name for name in names if name not in self.computed]
-        values = {name: shots[name] for name in _IDS}
+        values = {name: shots[name] for name in (*_IDS, *_OF_QUALITY)}
         values |= _shot_columns(shots)
         values |= self._source_columns(shots["source_id"], stored_names)
 
@@ -89,10 +91,12 @@ class KnownColumns:
         values = {name: frames[name] for name in (*_IDS, *frame_column_names)}
         values |= self._source_columns(frames["source_id"], stored_names)
 
-        if _OF_SHOTS.keys() & stored_names:
+        if OF_SHOTS.keys() & stored_names:
             source_ids = pc.unique(frames["source_id"]).to_pylist()
             shots = stored_shots(self.catalogue, source_ids=source_ids)
             values |= _shot_columns(shots.take(_rows_of_shots(frames, shots)))
+        if _OF_QUALITY.keys() & stored_names:
+            values |= self._quality_columns(frames)
         values |= self._computed_columns(frames, computed_names, [shard for shard, _ in chosen])
         return pa.table({name: values[name] for name in names})
 
@@ -117,12 +121,26 @@ class KnownColumns:
         return _has_no_frame(len(shots), frames.filter(~pc.field("blank")))
 
     def _frames_in(self, shots: pa.Table, names: Sequence[str]) -> tuple[list[Shard], pa.Table]:
-        """Return the shots' shards, and their frames in order of time, each with the `row` of its shot."""
+        """Return the shots' shards, and each shot's frames in order of time, with its `row`. Windows may overlap."""
         sources = self.catalogue.sources.get_many(pc.unique(shots["source_id"]).to_pylist())
         shards = self.catalogue.shards_of(sources.values())
         frames = self._read_frames([ShardRows(shard, np.arange(shard.frames)) for shard in shards], names)
-        frames = frames.append_column("row", _rows_of_shots(frames, shots))
-        return shards, frames.filter(frames["row"].is_valid()).sort_by("frame_id")
+        frames = frames.sort_by("frame_id")
+        stored_ids = frames["frame_id"].to_numpy().astype(bytes)
+        firsts = np.searchsorted(stored_ids, _frame_ids(shots["source_id"], shots["first_frame"]))
+        stops = np.searchsorted(stored_ids, _frame_ids(shots["source_id"], shots["last_frame"]), side="right")
+        rows = np.repeat(np.arange(len(shots)), stops - firsts)
+        numbers_in_shot = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        return shards, frames.take(firsts[rows] + numbers_in_shot).append_column("row", pa.array(rows))
+
+    def _quality_columns(self, frames: pa.Table) -> dict[str, pa.Array]:
+        """Return the frames' own values in the built-in columns. Their shots keep them, and so a still has none."""
+        shots = stored_shots(self.catalogue, source_ids=pc.unique(frames["source_id"]).to_pylist(), with_looks=True)
+        by_shot = shots["looks"].combine_chunks()
+        looks = by_shot.flatten()
+        ids = _frame_ids(shots["source_id"].take(pc.list_parent_indices(by_shot)), looks.field("time"))
+        rows = pc.index_in(frames["frame_id"], pa.array(ids, pa.string()))
+        return {name: looks.field(name).take(rows).cast(pa.float64()) for name in _OF_QUALITY}
 
     def _read_frames(self, chosen: Sequence[ShardRows], names: Sequence[str]) -> pa.Table:
         """Return `frame_id`, `source_id`, `shot_start`, `blank` and other columns of the frames table."""
@@ -171,13 +189,17 @@ def batches_of_frames(chosen: Iterable[ShardRows], most_frames: int = _BATCH_FRA
     return runs_of(chosen, lambda shard_rows: len(shard_rows.rows), most_frames)
 
 
+def _frame_ids(source_ids: pa.ChunkedArray, times: pa.ChunkedArray) -> np.ndarray:
+    return np.array(list(map(frame_id, source_ids.to_pylist(), times.to_pylist())), bytes)
+
+
 def _serials_of(shards: Sequence[Shard]) -> list[int]:
     return sorted(serial for shard in shards for serial in range(*shard.span))
 
 
 def _shot_columns(shots: pa.Table) -> dict[str, pa.ChunkedArray]:
     """Return the columns that come from the shots table itself, with `duration`."""
-    return {name: durations_of(shots) if name == "duration" else shots[name] for name in _OF_SHOTS}
+    return {name: durations_of(shots) if name == "duration" else shots[name] for name in OF_SHOTS}
 
 
 def _rows_of_shots(frames: pa.Table, shots: pa.Table) -> pa.ChunkedArray:

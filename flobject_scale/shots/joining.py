@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow as pa
 from flobject_scale.media.movements import Movement, events_of
 from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.media.shot_detection.dividing import SLACK, Section
-from flobject_scale.shots.looks import Look, look_of
+from flobject_scale.shots.looks import Look, looks_of, summary_of
 from flobject_scale.shots.stored_movements import GUESSING_COLUMNS, RECORDED_COLUMNS, Frame, movements_of
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard, Source, source_id_of
@@ -21,7 +20,6 @@ from flobject_scale.store.legacy.extraction import inferred_sections
 
 _COLUMNS = (*RECORDED_COLUMNS, *GUESSING_COLUMNS, "shot", "blank", "object_speed", "gap", "camera")
 _ARRAYS = ("camera", "motion")
-_STATIC_CAMERA = 0.1  # pixels per 1/25 s
 
 
 class ShotPart(NamedTuple):
@@ -33,6 +31,7 @@ class ShotPart(NamedTuple):
     frame_id: str  # of the middle one
     looks: list[Look]  # one for each frame
     events: list[Movement]
+    crop: list[float]  # the box inside its black bars
 
 
 def frames_by_part(
@@ -63,8 +62,9 @@ def _part_of(frames: list[Frame], source: Source) -> ShotPart:
         end=first["shot_end"],
         section=Section(**first["shot"]) if first.get("shot") else None,
         frame_id=frames[len(frames) // 2]["frame_id"],
-        looks=[look_of(frame) for frame in frames],
+        looks=looks_of(frames, source.source),
         events=events_of(movements_of(frames, source)),
+        crop=first["crop"],
     )
 
 
@@ -97,22 +97,10 @@ def _starts_a_shot(section: Section, previous: Section, source: Source) -> bool:
 
 
 def _shot_row(parts: list[ShotPart], sections: list[Section], source: Source) -> dict[str, Any]:
-    """Return one shot's row of the shots table, from its parts and their sections.
-
-    A look is what one stored frame shows: its speeds, and whether it is dark or a title.
-    """
+    """Return one shot's row of the shots table, from its parts and their sections."""
     looks = [look for part in parts for look in part.looks]
-    speeds = [look.speeds for look in looks if look.speeds] or [(0, 0)]
-    camera_motion = fmean(camera for camera, _ in speeds)
     events = events_of(event for part in parts for event in part.events)
-    object_motion = fmean(objects for _, objects in speeds) if events else 0.0
-    is_static = not events and camera_motion < _STATIC_CAMERA
-    flags = {
-        "static": is_static,
-        "rigid": not events and not is_static,
-        "black": is_static and all(look.is_dark for look in looks),
-        "title": fmean(look.is_title for look in looks) > 0.5,
-    }
+    lefts, tops, rights, bottoms = zip(*(part.crop for part in parts), strict=True)
     return {
         "source_id": source.source_id,
         "source": source.source,
@@ -121,13 +109,12 @@ def _shot_row(parts: list[ShotPart], sections: list[Section], source: Source) ->
         "begins": sections[0].begins or "start",
         "clean_start": sections[0].clean_start,
         "clean_end": sections[-1].clean_end,
-        "motion": round(camera_motion + object_motion, 3),
-        "camera_motion": round(camera_motion, 3),
-        "object_motion": round(object_motion, 3),
-        "flags": [name for name, is_set in flags.items() if is_set],
+        **summary_of(looks, has_event=bool(events)),
         "frame_id": parts[len(parts) // 2].frame_id,
         "parts": [part.start for part in parts],
         "events": [event._asdict() for event in events],
+        "crop": [max(lefts), max(tops), min(rights), min(bottoms)],
+        "looks": looks,
     }
 
 

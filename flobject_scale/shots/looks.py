@@ -1,14 +1,23 @@
-"""What one stored frame says about its shot: how much moves, and whether it is dark or like a title."""
+"""A look is what one stored frame shows: its speeds, quality and flags. Looks add up to a shot's or window's row."""
 
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
 
 import cv2
 import numpy as np
+import pyarrow as pa
 
+from flobject_scale import quality
+from flobject_scale.media import jpeg
+from flobject_scale.names import FLAGS
+from flobject_scale.stages.columns import Frames
 from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, NOMINAL_LINES, grid_points
 
-_DARK = 24  # the brightest cell's level
+_STATIC_CAMERA = 0.1  # pixels per 1/25 s
+_BLACK = 24  # the brightest cell's level
 _FLAT = 6  # the most that a plain background varies between neighbouring pixels
 _STROKE = 64  # and the least that the edge of a letter does
 
@@ -25,23 +34,69 @@ _LEAST_TEXT_AMONG_MARKS = 0.4
 _LEAST_TEXT = 0.003
 
 
-class Look(NamedTuple):
-    """What one stored frame shows."""
+Look = dict[str, Any]
 
-    speeds: tuple[float, float] | None  # the camera's and the objects', as the picture's mean; None without flow
-    is_dark: bool
-    is_title: bool
+_MEASURES = ("camera_motion", "object_motion", *quality.COLUMN_NAMES)  # the speeds are null without flow
+LOOK = pa.struct(
+    [("time", pa.float64()), *((name, pa.float32()) for name in _MEASURES), ("flags", pa.list_(pa.string()))]
+)
 
 
-def look_of(row: dict[str, Any]) -> Look:
-    """Return the look of a row of the frames table."""
-    jpeg = np.frombuffer(row["image"], np.uint8)
-    cells = cv2.imdecode(jpeg, cv2.IMREAD_REDUCED_GRAYSCALE_8)
+def looks_of(rows: Sequence[dict[str, Any]], source: str) -> list[Look]:
+    """Return the look of each of some rows of the frames table, which are from one source."""
+    frames = Frames(
+        images=[jpeg.decode(row["image"]) for row in rows],
+        frame_ids=[row["frame_id"] for row in rows],
+        sources=[source] * len(rows),
+        times=[row["time"] for row in rows],
+    )
+    columns = {function.__name__: function(frames) for function in quality.COLUMNS}
+    looks = []
+    for number, row in enumerate(rows):
+        values = {name: column[number] for name, column in columns.items()}
+        camera_speed, object_speed = _speeds(row) or (None, None)
+        flags = [*_plain_flags(row["image"]), *quality.flags_of(values)]
+        speeds = {"camera_motion": camera_speed, "object_motion": object_speed}
+        looks.append({"time": row["time"], "flags": flags} | speeds | values)
+    return looks
+
+
+def summary_of(looks: Sequence[Look], *, has_event: bool) -> dict[str, Any]:
+    """Return the columns of a shot or window that follow from its frames' looks, which are in order of time."""
+    camera_motion = _mean(looks, "camera_motion") or 0.0
+    object_motion = (_mean(looks, "object_motion") or 0.0) if has_event else 0.0
+    is_static = not has_event and camera_motion < _STATIC_CAMERA
+    counts = Counter(flag for look in looks for flag in look["flags"])
+    is_set = {flag: count > len(looks) / 2 for flag, count in counts.items()}
+    is_set["static"] = is_static
+    is_set["rigid"] = not has_event and not is_static
+    is_set["black"] = is_static and counts["black"] == len(looks)
+    return {
+        "motion": round(camera_motion + object_motion, 3),
+        "camera_motion": round(camera_motion, 3),
+        "object_motion": round(object_motion, 3),
+        "flags": [flag for flag in FLAGS if is_set.get(flag)],
+        **{name: _mean(looks, name) for name in quality.COLUMN_NAMES},
+        "first_frame": looks[0]["time"],
+        "last_frame": looks[-1]["time"],
+    }
+
+
+def _mean(looks: Sequence[Look], name: str) -> float | None:
+    """Return a measure's mean over the looks that have it, or None if none has."""
+    values = [look[name] for look in looks if look[name] is not None]
+    return round(fmean(values), 6) if values else None
+
+
+def _plain_flags(image: bytes) -> list[str]:
+    """Return "title" or "black" for a JPEG that is one of those."""
+    data = np.frombuffer(image, np.uint8)
+    cells = cv2.imdecode(data, cv2.IMREAD_REDUCED_GRAYSCALE_8)
     # The test for a title needs the full picture, so decode that only if the cells are largely plain, but not all.
     may_be_title = np.ptp(cells) > _FLAT and _flat_share(_edges(cells)) > _LEAST_FLAT_CELLS
-    is_title = may_be_title and _is_title(cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE))
-    is_dark = int(cells.max()) <= _DARK and not is_title
-    return Look(_speeds(row), is_dark, bool(is_title))
+    if may_be_title and _is_title(cv2.imdecode(data, cv2.IMREAD_GRAYSCALE)):
+        return ["title"]
+    return ["black"] if cells.max() <= _BLACK else []
 
 
 def _speeds(row: dict[str, Any]) -> tuple[float, float] | None:

@@ -11,8 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache
 
+from flobject_scale import quality
 from flobject_scale.progress import Progress
 from flobject_scale.shots.joining import ShotPart, parts_in, shots_from
+from flobject_scale.shots.looks import LOOK
 from flobject_scale.shots.table_reading import groups_with
 from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.stages.filling import fill
@@ -34,14 +36,23 @@ SHOTS = pa.schema(
         ("frame_id", pa.string()),
         ("parts", pa.list_(pa.float64())),
         ("events", tables.MOVEMENTS),
+        *((name, pa.float64()) for name in quality.COLUMN_NAMES),
+        *((name, pa.float64()) for name in ("first_frame", "last_frame")),  # the times of stored frames
+        ("crop", pa.list_(pa.float32())),
+        ("looks", pa.list_(LOOK)),
     ]
 )
 
 _MOST_LOOKED_UP = 20_000  # sources; for more, it costs less to read every file
-_CACHED_SHOTS = 100_000  # that no file has yet
+_CACHED_LOOKS = 200_000  # of shots that no file has yet
+
+
+def _size_in_cache(shots: list[Row]) -> int:
+    return 1 + sum(len(shot["looks"]) for shot in shots)
+
 
 # A `Source` has its receipts, so a video that gains or loses frames has another key.
-_recent_shots = LRUCache[tuple[Folder, Source], list[Row]](_CACHED_SHOTS, getsizeof=lambda rows: len(rows) + 1)
+_recent_shots = LRUCache[tuple[Folder, Source], list[Row]](_CACHED_LOOKS, getsizeof=_size_in_cache)
 _recent_lock = threading.Lock()
 
 
@@ -51,8 +62,8 @@ class ShotsTable(DerivedTable):
     stage = "shots"
     place = "shots"
     schema = SHOTS
-    recipe = "2"
-    seconds_a_frame = 0.0003
+    recipe = "3"
+    seconds_a_frame = 0.002
     is_by_source = True
 
     def choose(self, context: Context, request: ShardRequest) -> Choice:
@@ -85,13 +96,18 @@ def update_shots(work: Work) -> None:
 
 
 def stored_shots(
-    catalogue: Catalogue, condition: pc.Expression | None = None, source_ids: Collection[str] | None = None
+    catalogue: Catalogue,
+    condition: pc.Expression | None = None,
+    source_ids: Collection[str] | None = None,
+    *,
+    with_looks: bool = False,
 ) -> pa.Table:
     """Return the shots that meet the `condition`, of some sources or, with None, of all.
 
     Shots are read from the table's files. Those of a video that it does not cover yet, or only as an older release
     wrote it, are worked out from its stored frames.
-    With `source_ids`, only the files and frames of those sources are touched.
+    With `source_ids`, only the files and frames of those sources are touched. The column `looks` is large, and is left
+    out unless it is asked for.
     """
     table = ShotsTable()
     files = [file for file in table.files(catalogue.state) if table.is_current(file)]
@@ -114,9 +130,10 @@ def stored_shots(
     # A file may have shots from when such a video was only partly extracted. Those rows are left out.
     is_current = ~_is_of([video.source_id for video in unstored])
     wanted = None if source_ids is None else pa.array(source_ids, pa.string())
-    groups_by_file = (groups_with(catalogue.folder, file, wanted) for file in files)
+    columns = tuple(name for name in SHOTS.names if with_looks or name != "looks")
+    groups_by_file = (groups_with(catalogue.folder, file, wanted, columns) for file in files)
     from_files = [pa.concat_tables(groups).filter(condition & is_current) for groups in groups_by_file if groups]
-    return pa.concat_tables([*from_files, _unstored_shots(catalogue, unstored).filter(condition)])
+    return pa.concat_tables([*from_files, _unstored_shots(catalogue, unstored).select(columns).filter(condition)])
 
 
 def has_outdated_shots(catalogue: Catalogue) -> bool:
@@ -179,7 +196,7 @@ def _unstored_shots(catalogue: Catalogue, videos: Sequence[Source]) -> pa.Table:
     computed = _work_out_shots(catalogue, uncached)
     with _recent_lock:
         for source_id, rows in computed.items():
-            if len(rows) < _CACHED_SHOTS:
+            if _size_in_cache(rows) <= _CACHED_LOOKS:
                 _recent_shots[catalogue.folder, uncached[source_id]] = rows
     rows_by_id |= computed
     return pa.Table.from_pylist([row for rows in rows_by_id.values() for row in rows or ()], SHOTS)

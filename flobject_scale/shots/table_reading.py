@@ -15,12 +15,12 @@ _CACHED_GROUP_BYTES = 2**27
 _CACHED_FILES = 64  # with their source ids, which take about 1 MB for each
 
 
-def groups_with(folder: Folder, file: File, source_ids: pa.Array | None) -> list[pa.Table]:
-    """Return a file's row groups that have shots of any of these sources, whole. None means all groups."""
+def groups_with(folder: Folder, file: File, source_ids: pa.Array | None, columns: tuple[str, ...]) -> list[pa.Table]:
+    """Return some columns of a file's row groups that have shots of any of these sources. None means all groups."""
     if source_ids is None:
-        return [_group(folder, file, number) for number in range(_group_count(folder, file))]
+        return [_group(folder, file, number, columns) for number in range(_group_count(folder, file))]
     return [
-        _group(folder, file, number)
+        _group(folder, file, number, columns)
         for number, ids in enumerate(_source_ids_by_group(folder, file))
         if pc.any(pc.is_in(ids, source_ids)).as_py()
     ]
@@ -44,5 +44,5 @@ def _source_ids_by_group(folder: Folder, file: File) -> list[pa.Array]:
 
 
 @cached(LRUCache(_CACHED_GROUP_BYTES, getsizeof=pa.Table.get_total_buffer_size), lock=threading.Lock())
-def _group(folder: Folder, file: File, number: int) -> pa.Table:
-    return ParquetReader.of(_content(folder, file)).read_group(number).replace_schema_metadata()
+def _group(folder: Folder, file: File, number: int, columns: tuple[str, ...]) -> pa.Table:
+    return ParquetReader.of(_content(folder, file)).read_group(number, list(columns)).replace_schema_metadata()

@@ -12,7 +12,7 @@ import pytest
 
 from flobject_scale.errors import UsageError
 from flobject_scale.shots.joining import ShotPart, shots_from
-from flobject_scale.shots.looks import Look
+from flobject_scale.shots.looks import LOOK
 from flobject_scale.stages.table_files import put_rows
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Source
@@ -66,7 +66,7 @@ def test_flags(edited):
         (),
         ("rigid",),
         ("static",),
-        ("static", "black"),
+        ("static", "black", "blurred", "dark"),
         ("static", "title"),
         (),
     ]
@@ -173,7 +173,8 @@ def test_parts_share_the_samples_out(edited, seed):
     ],
 )
 def test_an_older_extractors_divisions_are_undone(edges, wanted):
-    parts = [ShotPart(start, end, None, "", [Look(None, False, False)], []) for start, end in pairwise(edges)]
+    look = dict.fromkeys(LOOK.names) | {"flags": []}
+    parts = [ShotPart(start, end, None, "", [look], [], [0, 0, 1, 1]) for start, end in pairwise(edges)]
     source = Source(source_id="", source="", names=(), kind="video")
     assert [row["start"] for row in shots_from(parts, source)] == wanted
 

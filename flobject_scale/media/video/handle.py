@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Info
 from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
 from flobject_scale.media.comparison.measures import Interval, Overview, SpanMeasures
@@ -84,6 +85,16 @@ class Video:
     def write_clip(self, clip: Clip, settings: Clips) -> ClipFacts:
         """Write a span to a local MP4 at full size, with its sound, timecode and date."""
         return self._decoder.clip(self._file, self.piece_at(clip.start), clip, settings)
+
+    def write_clips(self, clips: Sequence[Clip], settings: Clips) -> list[ClipFacts | str]:
+        """Write several clips, which are in order of their starts. Return each one's facts, or why it failed."""
+        results: list[ClipFacts | str] = []
+        for clip in clips:
+            try:
+                results.append(self.write_clip(clip, settings))
+            except (BadInputError, UnavailableError) as error:
+                results.append(str(error))
+        return results
 
     def overview(self, other: "Video", clock: TimeMap) -> Overview:
         """Compare the sound and extras of two whole videos. `clock` maps this one's time to the other's."""

@@ -1,4 +1,4 @@
-"""What a user's file needs: the `column` decorator, and the batch that a function is given."""
+"""What a column's function needs: the `column` decorator, and the batch that it is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
