@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from flobject_scale.arguments import Filters, PathName, PathNames, SearchOptions, checked_filters, listed, optional_path
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.files.storage import Info, absolute
+from flobject_scale.files.storage import absolute
 from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE, TrackFormat
 from flobject_scale.progress import Progress
 from flobject_scale.settings import FUNCTIONS, Choices, Settings, choices_from
@@ -22,13 +22,13 @@ from flobject_scale.store.reader import Reader
 
 if TYPE_CHECKING:
     from flobject_scale.api.dataset import Dataset
-    from flobject_scale.cluster.pool import Pool
     from flobject_scale.columns.computing import Computed
     from flobject_scale.copies.duplicates.listing import Duplicate
     from flobject_scale.copies.matching.match import Match
     from flobject_scale.encoders.text_index import TextCost
     from flobject_scale.export.clips import ExportedClips
     from flobject_scale.export.coco import Exported
+    from flobject_scale.export.funnel import Step
     from flobject_scale.export.tracks import ExportedTracks
     from flobject_scale.ingest.tally import Intake
     from flobject_scale.labels.annotate import Annotated
@@ -504,37 +504,23 @@ class Store:
         raise UsageError(f'a dataset\'s rows are "frames" or "shots", not {rows!r}')
 
     def export_clips(
-        self,
-        out: PathName,
-        shots: Iterable[Shot | Event | Hit] | None = None,
-        *,
-        clean: bool = False,
-        **filters: Unpack[Filters],
+        self, out: PathName, shots: Iterable[Shot | Event | Hit] | None = None, **options: Any
     ) -> ExportedClips:
-        """Write the shots that pass the filters into a folder as MP4 files, with `manifest.parquet`.
+        """Write the shots that pass the filters, or windows of them, into a folder with `manifest.parquet`.
 
-        Called again with the same filters, it leaves what a fresh export would. `shots` are shots, events or hits to
-        add in their place. `clean` leaves out transitions, and the limits on duration apply to what remains.
+        It takes the filters of `shots`, and the options of `flobject export clips` by their names, such as `clean`,
+        `window`, `size` and `fps`. Called again with the same, it leaves what a fresh export would. `shots` are shots,
+        events or hits to add in place of the store's shots.
         """
-        from flobject_scale.export.clips import MANIFEST, export_clips
-        from flobject_scale.export.selection import select_shots
-        from flobject_scale.upkeep.node_check import check_exporting_node
-        from flobject_scale.upkeep.opening import pool_of
+        from flobject_scale.api.clips import export_selection, request_for
 
-        if shots is not None and filters:
-            raise TypeError("give either shots or filters")
-        settings = self.settings()
-        target = Folder(absolute(out), self.folder.access)
+        return export_selection(self, out, *request_for(shots, options))
 
-        def pool_for(sources: list[Info]) -> Pool:
-            """Return a pool whose nodes are first checked to reach these sources and the target."""
-            check = partial(check_exporting_node, settings, f"{target.uri}/{MANIFEST}", sources)
-            without_backups = settings.faults.model_copy(update={"backup_seconds": 0})  # both would write one file
-            pool_settings = settings.model_copy(update={"faults": without_backups})
-            return pool_of(self.workers, self.address, pool_settings, self.progress, lambda: check)
+    def count_clips(self, shots: Iterable[Shot | Event | Hit] | None = None, **options: Any) -> list[Step]:
+        """Return how many clips and hours each filter of that `export_clips` would remove. It writes nothing."""
+        from flobject_scale.api.clips import funnel_of, request_for
 
-        spans = select_shots(self.iter_shots, filters, clean=clean) if shots is None else shots
-        return export_clips(self.reader.catalogue(), settings, spans, target, pool_for, self.progress, clean=clean)
+        return funnel_of(self, *request_for(shots, options)).steps
 
     def samples(
         self,

@@ -13,6 +13,7 @@ from flobject_scale.cli import (
     align,
     analyze,
     batch,
+    clips,
     cluster,
     copies,
     demo,
@@ -68,7 +69,7 @@ app = typer.Typer(
 _GROUPS = (batch, demo, search, shots, copies, upkeep, analyze, objects, events, tracks, align, motion, labels, cluster)
 for group in _GROUPS:
     app.add_typer(group.app)
-export.app.add_typer(shots.exports)
+export.app.add_typer(clips.app)
 export.app.add_typer(export_tracks.app)
 app.add_typer(export.app, name="export")
 app.add_typer(evaluate.app, name="evaluate")

@@ -11,10 +11,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from flobject_scale.export.folder import ExportFolder, Layout, LedgerEntry, Row, Use
-from flobject_scale.export.selection import bounds_of
 from flobject_scale.files.storage import BLOCK, Info
 from flobject_scale.media.pieces import ClipFacts
-from flobject_scale.shots.choosing import Span
 from flobject_scale.shots.table import stored_shots
 from flobject_scale.store import tables
 from flobject_scale.store.parquet import ParquetReader
@@ -82,14 +80,9 @@ class ClipFolder:
         self._inspect_files()
         self._sync_with_store()
 
-    def rows_for(self, spans: Iterable[Span], clean: bool) -> dict[str, Row]:
-        """Return the manifest's row for each shot or hit, by its clip's name. `clean` leaves out transitions."""
-        rows: list[Row] = []
-        for span in spans:
-            start, end = bounds_of(span, clean)
-            if start < end:
-                row = {name: getattr(span, name) for name in (*_SHOT_COLUMNS, "score") if hasattr(span, name)}
-                rows.append(row | {"source": span.source, "source_id": span.source_id, "start": start, "end": end})
+    def rows_for(self, clips: pa.Table) -> dict[str, Row]:
+        """Return the manifest's row for each of the chosen clips, by its file's name."""
+        rows = clips.select(["source", "source_id", "start", "end", "score", *_SHOT_COLUMNS]).to_pylist()
         source_names = self._folder.catalogue.current_names(row["source_id"] for row in rows)
         by_name: dict[str, Row] = {}
         for row in rows:

@@ -4,22 +4,22 @@ import hashlib
 import os
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from flobject_scale.cluster.pool import Pool
 from flobject_scale.errors import BadInputError, UnavailableError
+from flobject_scale.export.choosing import ChosenClips
 from flobject_scale.export.clip_folder import CLIPS, ClipFolder, version_of
 from flobject_scale.export.folder import LedgerEntry, Row, export_folder
-from flobject_scale.export.selection import Selection
+from flobject_scale.export.funnel import Step
 from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.media.pieces import Clip, Piece
 from flobject_scale.media.video.handle import Video
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
-from flobject_scale.shots.choosing import Span
 from flobject_scale.stages.work import runs_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
@@ -33,7 +33,6 @@ _PIXELS_PER_SECOND = 100e6  # that one core encodes
 _ENCODER_THREADS = 4  # that one encoder keeps busy
 _CHECKPOINT_SHARE = 0.05  # of the time, at most, goes to rewriting the manifest on the way
 _PROBED_FILES = 4  # sources that each node must be able to read
-_GIVEN = "given"  # the selection of all spans that callers list themselves; it only grows
 
 PoolFor = Callable[[list[Info]], AbstractContextManager[Pool]]
 Failed = list[tuple[Row, str]]  # clips, each with the reason
@@ -57,6 +56,20 @@ class ExportedClips:
     failed: list[Failure] = field(default_factory=list)
     removed: int = 0  # that were stale
     others: int = 0  # in the folder, from other selections or stores
+    steps: list[Step] = field(default_factory=list, compare=False)  # what each filter removed
+
+    def summary(self, out: str) -> Iterator[str]:
+        """Yield a line about what the export did, and one for each source that failed."""
+        parts = [f"wrote {self.written:,} clips to {out}"]
+        if self.kept:
+            parts.append(f"{self.kept:,} were there already")
+        if self.removed:
+            parts.append(f"deleted {self.removed:,} stale ones")
+        if self.others:
+            parts.append(f"the folder also has {self.others:,} from other exports")
+        yield "; ".join(parts)
+        for failure in self.failed:
+            yield f"failed: {failure.clips:,} clips of {failure.source}: {failure.reason}"
 
 
 class _Task(NamedTuple):
@@ -81,23 +94,18 @@ class _Done(NamedTuple):
 def export_clips(
     catalogue: Catalogue,
     settings: Settings,
-    spans: Iterable[Span],
+    selection: ChosenClips,
     out: Folder,
     pool_for: PoolFor,
     progress: Progress,
-    *,
-    clean: bool,
 ) -> ExportedClips:
     """Write the clips that the folder lacks, delete the store's stale ones, and list all in the manifest.
 
-    `spans` are shots or hits. If they are a `Selection`, they replace what the same options chose before, and otherwise
-    they are only added. `clean` leaves transitions out of the clips. `pool_for` opens a pool of workers that can read
-    the files which it is given.
+    `pool_for` opens a pool of workers that can read the files which it is given.
     """
-    selection = spans if isinstance(spans, Selection) else Selection(_GIVEN, spans, is_complete=False)
     with export_folder(catalogue.folder, out, CLIPS, progress) as folder:
         clips = ClipFolder(folder)
-        wanted, failed = _exportable(folder.catalogue, clips, clips.rows_for(selection, clean))
+        wanted, failed = _exportable(folder.catalogue, clips, clips.rows_for(selection.table))
         clips.add(selection.key, wanted)
         due = clips.due(wanted, _recipe(settings))
         tasks, pixels, unreachable = _plan(folder.catalogue, settings, out, due)

@@ -2,57 +2,66 @@
 
 import hashlib
 import json
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from flobject_scale.arguments import Filters, checked_filters, listed
+from flobject_scale.export.clip_options import ClipOptions
 from flobject_scale.files.storage import absolute
 from flobject_scale.shots.choosing import Shot, Span
 from flobject_scale.shots.expression import normalised
 
-AnySpan = TypeVar("AnySpan", bound=Span)
-
 _PATHS = ("sources", "like")
+_EXPRESSIONS = ("where", "rank_by")
+_GIVEN = "given"  # the key of all spans that callers list themselves; that selection only grows
 
 
 @dataclass(frozen=True)
-class Selection(Generic[AnySpan]):
-    """Shots, events or hits, with a key for the options that chose them. They replace what it chose before."""
+class Selection:
+    """The footage that an export starts from, with the options that found it."""
 
-    key: str
-    spans: Iterable[AnySpan]
-    is_complete: bool = True  # False if a query failed, so that its earlier hits must stay
+    name: str  # for what the spans are
+    spans: Iterable[Span] | None  # None for all of the store's shots
+    options: Mapping[str, Any] | None  # None if a caller listed the spans
+    is_complete: bool = True  # False if its earlier clips must stay, as when a query failed
 
-    def __iter__(self) -> Iterator[AnySpan]:
-        return iter(self.spans)
+    def key_with(self, filters: Filters, options: ClipOptions) -> str:
+        """Return what identifies this choice of clips in a folder, where it replaces what it chose before."""
+        if self.options is None:
+            return _GIVEN
+        given = _normalised(self.options) | _normalised(filters) | _normalised(options.choices)
+        given.pop("margin", None)
+        return _key(given)
+
+    def as_options(self, filters: Filters) -> dict[str, Any]:
+        """Return its options together with the filters, in the forms that the command line takes."""
+        given = _normalised(self.options or {}) | _normalised(filters)
+        if "zone" in given:
+            given["zone"] = ",".join(f"{number:g}" for number in given["zone"])
+        return given
 
 
-def select_shots(list_shots: Callable[..., Iterable[Shot]], filters: Filters, *, clean: bool) -> Selection[Shot]:
-    """Return the shots that pass the filters, with the limits on duration applied to their clips."""
-    filters = checked_filters(filters)
-    given = _normalised(filters)
-    if clean:  # a clip without its transitions can be short enough although its shot is too long
-        filters = filters | {"max_duration": None}
-    shots = list_shots(**filters)
-    shortest = given.get("min_duration", 0)
-    longest = given.get("max_duration", math.inf)
-    return Selection(_key(given), (shot for shot in shots if shortest <= _duration(shot, clean) <= longest))
+ALL_SHOTS = Selection("shots", spans=None, options={})
 
 
-def select_hits(hits: Iterable[AnySpan], options: Mapping[str, Any], *, is_complete: bool) -> Selection[AnySpan]:
+def select_given(spans: Iterable[Span]) -> Selection:
+    """Return spans that a caller has listed. They are only added to a folder."""
+    return Selection("given", list(spans), options=None, is_complete=False)
+
+
+def select_hits(hits: Iterable[Span], options: Mapping[str, Any], *, is_complete: bool) -> Selection:
     """Return a search's hits, less those that are too short. A hit can be a small part of a long shot."""
-    given = _normalised(options)
-    shortest = given.get("min_duration", 0)
-    return Selection(_key(given), [hit for hit in hits if _duration(hit, clean=False) >= shortest], is_complete)
+    shortest = options.get("min_duration") or 0
+    return Selection("hits", [hit for hit in hits if _duration(hit) >= shortest], options, is_complete)
 
 
-def select_events(events: Iterable[AnySpan], filters: Filters, zone: Sequence[float] | None) -> Selection[AnySpan]:
+def select_events(
+    events: Sequence[Span], filters: Filters, zone: Sequence[float] | None, margin: float | None
+) -> Selection:
     """Return the events that those filters and that zone gave. Their margin is no part of the key."""
-    given = _normalised(checked_filters(filters)) | {"events": True, "zone": zone and list(map(float, zone))}
-    return Selection(_key(given), events)
+    return Selection("events", events, {**checked_filters(filters), "events": True, "zone": zone, "margin": margin})
 
 
 def bounds_of(span: Span, clean: bool) -> tuple[float, float]:
@@ -65,9 +74,9 @@ def bounds_of(span: Span, clean: bool) -> tuple[float, float]:
     return span.start or 0.0, span.end or 0.0
 
 
-def _duration(span: Span, clean: bool) -> float:
-    """Return the length of a span's clip in seconds."""
-    start, end = bounds_of(span, clean)
+def _duration(span: Span) -> float:
+    """Return a span's length in seconds."""
+    start, end = bounds_of(span, clean=False)
     return round(end - start, 4)  # as the filters do
 
 
@@ -83,7 +92,9 @@ def _normalised(options: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if value is True:
             given[name] = value
-        elif name == "where":
+        elif name == "zone":
+            given[name] = list(map(float, value))
+        elif name in _EXPRESSIONS:
             given[name] = normalised(value)
         elif isinstance(value, Real):
             given[name] = float(value)
@@ -94,5 +105,7 @@ def _normalised(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _key(given: dict[str, Any]) -> str:
     """Return a short hash of normalised options. Paths are made absolute, so the working folder does not matter."""
+    if given.get("events"):
+        given = {"zone": None} | given
     paths = {name: sorted(set(map(absolute, given[name]))) for name in _PATHS if name in given}
     return hashlib.sha256(json.dumps(given | paths, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,14 +1,15 @@
 """Which shots a listing, a search or an export is about."""
 
-import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, fields
+from functools import partial, reduce
+from operator import and_, methodcaller
 from typing import TYPE_CHECKING, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.arguments import Filters, checked_filters, listed, ranges_in
+from flobject_scale.arguments import FILTERS, Filters, checked_filters, listed, ranges_in
 from flobject_scale.names import Begins
 from flobject_scale.settings import Access
 from flobject_scale.shots.table import parts_of, stored_shots
@@ -20,6 +21,8 @@ from flobject_scale.store.label_tables import shots_with
 
 if TYPE_CHECKING:
     from flobject_scale.shots.where import Where
+
+Keep = Callable[[pa.Table], pa.Table]  # returns those of some shots or windows that pass
 
 _BATCH_SHOTS = 4096  # that become Python objects at a time
 # A shot is no repeat if more than this share of it, or more than so many seconds, appear in no better source.
@@ -67,9 +70,11 @@ class Span(Protocol):
 class ShotChooser:
     """Applies filters to whole shots. A shot passes `time` if it overlaps it, and `labels` if any part has them."""
 
-    def __init__(self, catalogue: Catalogue, filters: Filters, access: Access) -> None:
+    def __init__(self, catalogue: Catalogue, filters: Filters, access: Access, *, clean: bool = False) -> None:
+        """With `clean`, the limits on duration apply to a shot without its transitions."""
         self._catalogue = catalogue
         self._filters = checked_filters(filters)
+        self._limits = _limits(self._filters, clean=clean)
         labels = listed(self._filters["labels"])
         self._where = where_of(catalogue, filters)
         self.source_ids = chosen_source_ids(catalogue, self._filters)
@@ -82,13 +87,27 @@ class ShotChooser:
 
     def among(self, source_ids: Collection[str] | None) -> pa.Table:
         """Return the rows that pass for some of the chosen sources, by id. None means any source."""
-        shots = shots_within_limits(self._catalogue, self._filters, source_ids)
+        shots = stored_shots(self._catalogue, _all_of(self._limits.values()), source_ids)
+        for keep in self._further_steps().values():
+            shots = keep(shots)
+        return shots
+
+    def steps(self) -> dict[str, Keep]:
+        """Return a function for each filter but `sources`, by its option, in the order in which they apply."""
+        limits = {option: methodcaller("filter", condition) for option, condition in self._limits.items()}
+        return {**limits, **self._further_steps()}
+
+    def _further_steps(self) -> dict[str, Keep]:
+        """Return the steps that need more than the shots table."""
+        steps: dict[str, Keep] = {}
         if self._repeats:
-            shots = _without_repeats(shots, self._repeats)
+            steps["--no-repeats"] = partial(_without_repeats, repeats=self._repeats)
         if self._labelled is not None:
-            shots = shots_with_parts(shots, self._labelled)
-        # It comes last, so that a shot which another filter drops may lack a value.
-        return self._where.passing_shots(shots) if self._where else shots
+            option = " ".join(f"--label {label}" for label in self._filters["labels"])
+            steps[option] = partial(shots_with_parts, parts=self._labelled)
+        if self._where:  # it comes last, so that a shot which another filter drops may lack a value
+            steps[f"--where {self._filters['where']}"] = self._where.passing_shots
+        return steps
 
 
 def where_of(catalogue: Catalogue, filters: Filters) -> "Where | None":
@@ -109,19 +128,36 @@ def chosen_source_ids(catalogue: Catalogue, filters: Filters) -> set[str] | None
 
 def shots_within_limits(catalogue: Catalogue, filters: Filters, source_ids: Collection[str] | None) -> pa.Table:
     """Return the shots that pass the filters' numeric bounds and flags, of some sources or, with None, of any."""
-    ranges = ranges_in(filters)
-    start, end = ranges.pop("time", (-math.inf, math.inf))
-    condition = (pc.field("end") > start) & (pc.field("start") <= end)
-    for name, (least, most) in ranges.items():
-        values = pc.round(pc.field("end") - pc.field("start"), 4) if name == "duration" else pc.field(name)
-        condition &= (values >= least) & (values <= most)
+    return stored_shots(catalogue, _all_of(_limits(filters).values()), source_ids)
+
+
+def _limits(filters: Filters, *, clean: bool = False) -> dict[str, pc.Expression]:
+    """Return the condition for each of the filters' numeric bounds and flags, by its option."""
+    start = pc.field("start")
+    end = pc.field("end")
+    duration = pc.round(pc.field("clean_end") - pc.field("clean_start") if clean else end - start, 4)
+    conditions = {}
+    for name, declared in FILTERS.items():
+        quantity = declared.lower_bound_of or declared.upper_bound_of
+        if not quantity or filters.get(name) is None:
+            continue
+        least, most = ranges_in(filters)[quantity]
+        values = duration if quantity == "duration" else pc.field(quantity)
+        if declared.lower_bound_of:
+            conditions[f"--{declared.option} {least:g}"] = end > least if quantity == "time" else values >= least
+        else:
+            conditions[f"--{declared.option} {most:g}"] = start <= most if quantity == "time" else values <= most
     # Arrow cannot test whether a list has an item, so the flags are joined and searched as text.
     flags_as_text = pc.binary_join(pc.field("flags"), " ")
     for flag in filters["flags"]:
-        condition &= pc.match_substring(flags_as_text, flag)
+        conditions[f"--flag {flag}"] = pc.match_substring(flags_as_text, flag)
     for flag in filters["without_flags"]:
-        condition &= ~pc.match_substring(flags_as_text, flag)
-    return stored_shots(catalogue, condition, source_ids)
+        conditions[f"--no-flag {flag}"] = ~pc.match_substring(flags_as_text, flag)
+    return conditions
+
+
+def _all_of(conditions: Iterable[pc.Expression]) -> pc.Expression:
+    return reduce(and_, conditions, pc.scalar(True))
 
 
 def _without_repeats(shots: pa.Table, repeats: Repeats) -> pa.Table:

@@ -30,13 +30,13 @@ _COMPARISONS: dict[type, Callable] = {
 }
 
 _NUMBER = pa.float64()
-_FLAG = pa.bool_()
+FLAG = pa.bool_()
 _TEXT = pa.string()
 _VECTOR = pa.list_(pa.float32())
 _SHOT_FLAGS = pa.list_(pa.string())
 _TYPE_NAMES = {
     _NUMBER: "number",
-    _FLAG: "flag",
+    FLAG: "flag",
     _TEXT: "text",
     _VECTOR: "vector",
     _SHOT_FLAGS: "list",
@@ -52,9 +52,10 @@ class _ColumnError(Exception):
 
 
 class Expression:
-    """A condition on rows. Making one checks its syntax, names and types against the `columns`."""
+    """A condition on rows, or a number for each. Making one checks its syntax, names and types against `columns`."""
 
-    def __init__(self, text: str, columns: Mapping[str, pa.DataType]) -> None:
+    def __init__(self, text: str, columns: Mapping[str, pa.DataType], result: pa.DataType = FLAG) -> None:
+        self.result = result
         self._tree = _parsed(text)
         self.text = text.strip()
         self.names = _names_in(self._tree)
@@ -68,9 +69,9 @@ class Expression:
             raise UsageError(f"`{self.text}` names no column. The columns are {_listing(columns)}")
 
     def evaluate(self, rows: pa.Table) -> pa.ChunkedArray:
-        """Return true or false for each row, or null where that depends on a value that the row lacks."""
+        """Return the result for each row, or null where that depends on a value that the row lacks."""
         try:
-            return _value_as(_FLAG, self._tree, rows)
+            return _value_as(self.result, self._tree, rows)
         except RecursionError:
             raise UsageError(_TOO_DEEP) from None
         except (OverflowError, UnicodeError):
@@ -116,9 +117,9 @@ def _value(node: ast.expr, rows: pa.Table) -> Values:
         case ast.Constant(value=int() | float() as number):
             return pa.scalar(float(number))
         case ast.BoolOp(op=operator, values=operands):
-            return reduce(_LOGIC[type(operator)], [_value_as(_FLAG, operand, rows) for operand in operands])
+            return reduce(_LOGIC[type(operator)], [_value_as(FLAG, operand, rows) for operand in operands])
         case ast.UnaryOp(op=ast.Not(), operand=operand):
-            return pc.invert(_value_as(_FLAG, operand, rows))
+            return pc.invert(_value_as(FLAG, operand, rows))
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return pc.negate(_value_as(_NUMBER, operand, rows))
         case ast.BinOp(left=left, op=operator, right=right) if type(operator) in _ARITHMETIC:
@@ -176,7 +177,7 @@ def _is_none(operand: ast.expr, values: Values, rows: pa.Table) -> Values:
     is_none = pc.is_null(values)
     for name in _names_in(operand):
         if pending_column(name) in rows.column_names:
-            is_none = pc.if_else(rows[pending_column(name)], pa.scalar(None, _FLAG), is_none)
+            is_none = pc.if_else(rows[pending_column(name)], pa.scalar(None, FLAG), is_none)
     return is_none
 
 
@@ -191,7 +192,7 @@ def _compared(compare: Callable, left: ast.expr, right: ast.expr, value_of: Call
     failing that a number is expected.
     """
     types = (value_of(side).type for side in (right, left))
-    common_type = next((data_type for data_type in types if data_type in (_NUMBER, _FLAG, _TEXT)), _NUMBER)
+    common_type = next((data_type for data_type in types if data_type in (_NUMBER, FLAG, _TEXT)), _NUMBER)
     return compare(_checked(common_type, value_of(left), left), _checked(common_type, value_of(right), right))
 
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from flobject_scale.errors import FlobjectError
 from flobject_scale.shots.columns import KnownColumns, ShardRows, batches_of_frames, batches_of_shots
-from flobject_scale.shots.expression import Expression, pending_column
+from flobject_scale.shots.expression import FLAG, Expression, pending_column
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.column_tables import stored_functions
 from flobject_scale.store.entries import Shard, source_id_of, time_of
@@ -17,10 +17,10 @@ from flobject_scale.store.entries import Shard, source_id_of, time_of
 class Where:
     """An expression on a store's columns. It raises for a row that it cannot decide, rather than keep or drop it."""
 
-    def __init__(self, catalogue: Catalogue, text: str) -> None:
+    def __init__(self, catalogue: Catalogue, text: str, result: pa.DataType = FLAG) -> None:
         self._catalogue = catalogue
         self._columns = KnownColumns(catalogue)
-        self._expression = Expression(text, self._columns.types)
+        self._expression = Expression(text, self._columns.types, result)
         functions = stored_functions(catalogue.state).values()
         behind = {name for function in functions if function.missing_frames(catalogue) for name in function.types}
         self._behind = [name for name in self._expression.names if name in behind]  # columns that lack some frames
@@ -31,16 +31,20 @@ class Where:
         It raises if a shot lacks a value that the expression needs. With `ignores_blank`, such a shot is just dropped
         if all of its frames are blank. That suits a search, which never returns blank frames.
         """
-        passing = []
+        return shots.filter(self.values_for(shots, ignores_blank=ignores_blank))
+
+    def values_for(self, shots: pa.Table, *, ignores_blank: bool = False) -> pa.ChunkedArray:
+        """Return the expression's value for each shot or window. It raises as `passing_shots` does."""
+        chunks = []
         for batch in batches_of_shots(shots):
             values = self._columns.of_shots(batch, self._expression.names)
             for name in self._behind:
                 values = values.append_column(pending_column(name), self._columns.pending_shots(batch, name))
-            passes = self._expression.evaluate(values)
-            if passes.null_count:
-                self._refuse_shots(batch.filter(passes.is_null()), values.filter(passes.is_null()), ignores_blank)
-            passing.append(batch.filter(passes))
-        return pa.concat_tables(passing)
+            results = self._expression.evaluate(values)
+            if results.null_count:
+                self._refuse_shots(batch.filter(results.is_null()), values.filter(results.is_null()), ignores_blank)
+            chunks += results.chunks
+        return pa.chunked_array(chunks, self._expression.result)
 
     def passing_frames(self, chosen: Iterable[ShardRows]) -> list[ShardRows]:
         """Return those of some frames that pass, each by its own values."""

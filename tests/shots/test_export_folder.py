@@ -15,8 +15,11 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
+from flobject_scale.api.clips import export_selection
+from flobject_scale.arguments import checked_filters
 from flobject_scale.cli import app
 from flobject_scale.errors import StoreBusyError, UsageError
+from flobject_scale.export.clip_options import ClipOptions
 from flobject_scale.export.lock import locked
 from flobject_scale.export.selection import select_hits
 from flobject_scale.progress import Progress
@@ -201,7 +204,8 @@ def test_a_new_repeat_leaves_the_folder(tmp_path):
 def test_a_search_replaces_its_hits_unless_a_query_failed(reference, tmp_path):
     def export_hits(seed, is_complete):
         hits = reference.search(scenery(seed), 1)
-        reference.export_clips(tmp_path, select_hits(hits, {"like": "q.png"}, is_complete=is_complete))
+        selection = select_hits(hits, {"like": "q.png"}, is_complete=is_complete)
+        export_selection(reference, tmp_path, selection, checked_filters({}), ClipOptions())
         return stems(tmp_path)
 
     assert export_hits(1, True) == ["clip1"]

@@ -1,0 +1,85 @@
+"""What `Store.export_clips` does: choose the clips, have workers write them, and write the card."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, fields, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from flobject_scale.arguments import Filters, PathName, checked_filters
+from flobject_scale.export.card import check_room_for_card, command_for, write_card
+from flobject_scale.export.choosing import ChosenClips, choose_clips
+from flobject_scale.export.clip_options import ClipOptions
+from flobject_scale.export.clips import MANIFEST, ExportedClips, export_clips
+from flobject_scale.export.funnel import Funnel
+from flobject_scale.export.selection import ALL_SHOTS, Selection, select_given
+from flobject_scale.files.storage import Info, absolute
+from flobject_scale.shots.choosing import Span
+from flobject_scale.store.folder import Folder
+from flobject_scale.upkeep.node_check import check_exporting_node
+from flobject_scale.upkeep.opening import pool_of
+
+if TYPE_CHECKING:
+    from flobject_scale.api.store import Store
+    from flobject_scale.cluster.pool import Pool
+
+
+def request_for(spans: Iterable[Span] | None, arguments: dict[str, Any]) -> tuple[Selection, Filters, ClipOptions]:
+    """Sort a Python caller's arguments into a selection, filters and options."""
+    names = {field.name for field in fields(ClipOptions)}
+    options = ClipOptions(**{name: value for name, value in arguments.items() if name in names})
+    filters = {name: value for name, value in arguments.items() if name not in names}
+    if spans is not None and filters and not options.window:
+        raise TypeError("give either shots or filters")
+    selection = ALL_SHOTS if spans is None else select_given(spans)
+    return selection, checked_filters(filters), options
+
+
+def funnel_of(store: Store, selection: Selection, filters: Filters, options: ClipOptions) -> Funnel:
+    """Choose an export's clips, and write nothing."""
+    access = _with_clip_settings(store, options).settings().source  # which also checks those settings
+    return store.reader.consistently(lambda catalogue: choose_clips(catalogue, access, selection, filters, options))
+
+
+def export_selection(
+    store: Store, out: PathName, selection: Selection, filters: Filters, options: ClipOptions
+) -> ExportedClips:
+    """Bring a folder up to date with the clips that a selection, filters and options choose."""
+    store = _with_clip_settings(store, options)
+    settings = store.settings()
+    target = Folder(absolute(out), store.folder.access)
+    if options.is_training_set:
+        check_room_for_card(target, store.folder)
+    funnel = funnel_of(store, selection, filters, options)
+    chosen = ChosenClips(selection.key_with(filters, options), funnel.clips, selection.is_complete)
+    pool_for = partial(_pool_for, store, target)
+    exported = export_clips(store.reader.catalogue(), settings, chosen, target, pool_for, store.progress)
+    if options.is_training_set:
+        command = _command(store, target, selection, filters, options)
+        outcome = list(exported.summary("this folder"))
+        store.reader.consistently(lambda catalogue: write_card(catalogue, target, command, funnel, outcome))
+    return replace(exported, steps=funnel.steps)
+
+
+def _with_clip_settings(store: Store, options: ClipOptions) -> Store:
+    return replace(store, choices={**store.choices, **options.clip_settings})
+
+
+def _pool_for(store: Store, target: Folder, sources: list[Info]) -> Pool:
+    """Return a pool whose nodes are first checked to reach these sources and the target."""
+    settings = store.settings()
+    check = partial(check_exporting_node, settings, f"{target.uri}/{MANIFEST}", sources)
+    without_backups = settings.faults.model_copy(update={"backup_seconds": 0})  # both would write one file
+    pool_settings = settings.model_copy(update={"faults": without_backups})
+    return pool_of(store.workers, store.address, pool_settings, store.progress, lambda: check)
+
+
+def _command(store: Store, target: Folder, selection: Selection, filters: Filters, options: ClipOptions) -> str:
+    """Return the command that makes these clips again. It has no option that could hold a secret."""
+    defaults = asdict(ClipOptions())
+    given = {name: value for name, value in asdict(options).items() if value != defaults[name]}
+    other_settings = [name for name in store.choices if name.startswith("clips.") and name not in options.clip_settings]
+    assignments = [f"{name}={store.choices[name]}" for name in other_settings]
+    places = {"store": store.folder.uri, "out": target.uri}
+    return command_for(places | selection.as_options(filters) | given | {"set": assignments})

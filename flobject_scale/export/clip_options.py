@@ -1,0 +1,55 @@
+"""The options of an export of clips, beside its filters."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from flobject_scale.arguments import require_at_least
+from flobject_scale.errors import UsageError
+
+SHORTEST_WINDOW = 0.04  # seconds, for a stride too
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClipOptions:
+    """Which clips to make of the footage that passes the filters, and how. The command's options have these names."""
+
+    clean: bool = False
+    window: float | None = None
+    stride: float | None = None
+    per_shot: int | None = None
+    per_source: int | None = None
+    rank_by: str | None = None
+    size: str | int | None = None
+    fit: Literal["crop", "pad"] | None = None
+    fps: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("window", "stride"):
+            seconds = getattr(self, name)
+            if seconds is not None and not SHORTEST_WINDOW <= seconds < math.inf:
+                raise UsageError(f"--{name} cannot be {seconds:g}; give {SHORTEST_WINDOW} seconds or more")
+        for name in ("per_shot", "per_source"):
+            if getattr(self, name) is not None:
+                require_at_least(1, **{name: getattr(self, name)})
+        if self.stride is not None and self.window is None:
+            raise UsageError("--stride is for --window")
+        if self.rank_by is not None and not (self.per_shot or self.per_source):
+            raise UsageError("--rank-by says which clips --per-shot or --per-source keeps; give one of those")
+
+    @property
+    def choices(self) -> dict[str, object]:
+        """The options that make another selection. The others only change how a selection's clips are written."""
+        return {name: getattr(self, name) for name in ("window", "stride", "per_shot", "per_source", "rank_by")}
+
+    @property
+    def clip_settings(self) -> dict[str, object]:
+        """The settings that some options stand for, by name."""
+        size = None if self.size is None else str(self.size)
+        given = {"clips.size": size, "clips.fit": self.fit, "clips.fps": self.fps}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def is_training_set(self) -> bool:
+        """Whether the export is more than shots as they are, and so gets a card."""
+        return any(self.choices.values()) or bool(self.clip_settings)

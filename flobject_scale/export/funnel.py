@@ -1,0 +1,58 @@
+"""Counting what each step of an export's choice removes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.shots.table import durations_of
+
+EXAMPLES = 8  # of the clips that a step removes
+
+
+@dataclass(frozen=True)
+class Step:
+    """A filter or another option, with what it removes from the clips that reach it, and what it leaves."""
+
+    name: str
+    removed_clips: int
+    removed_hours: float
+    clips: int
+    hours: float
+
+
+class Funnel:
+    """A table of clips that steps narrow down. `rejected` has a few of the clips that each step removed."""
+
+    def __init__(self, name: str, clips: pa.Table) -> None:
+        self.steps: list[Step] = []
+        self.rejected: dict[str, pa.Table] = {}
+        self.replace(name, clips)
+
+    def replace(self, name: str, clips: pa.Table) -> None:
+        """Go on with other rows, such as the windows of the shots so far. Nothing counts as removed."""
+        self.clips = clips
+        self.steps.append(Step(name, 0, 0.0, len(clips), _hours(clips)))
+
+    def narrow(self, name: str, keep: Callable[[pa.Table], pa.Table]) -> None:
+        """Go on with the rows that `keep` returns. It may shorten them, and add columns."""
+        numbered = self.clips.append_column("number", pa.array(np.arange(len(self.clips))))
+        kept = keep(numbered)
+        removed = np.setdiff1d(numbered["number"], kept["number"], assume_unique=True)
+        if len(removed):
+            self.rejected[name] = self.clips.take(evenly_spread(removed, EXAMPLES))
+        self.clips = kept.drop_columns("number")
+        hours = _hours(kept)
+        self.steps.append(Step(name, len(removed), round(self.steps[-1].hours - hours, 6), len(kept), hours))
+
+
+def evenly_spread(items: np.ndarray, count: int) -> np.ndarray:
+    """Return up to `count` of the items, from the middles of equal stretches."""
+    count = min(count, len(items))
+    return items[((np.arange(count) + 0.5) * len(items) / max(count, 1)).astype(int)]
+
+
+def _hours(clips: pa.Table) -> float:
+    return round(pc.sum(durations_of(clips), min_count=0).as_py() / 3600, 6)
