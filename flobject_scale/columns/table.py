@@ -11,10 +11,8 @@ from flobject_scale.columns.loading import USER_FAULTS, UserFunction, describe_f
 from flobject_scale.columns.naming import check_names, taken_names
 from flobject_scale.columns.values import BadValueError, results_by_frame, typed_values, united_types
 from flobject_scale.errors import ColumnError
-from flobject_scale.media import jpeg
 from flobject_scale.progress import clock
-from flobject_scale.stages.columns import Frames
-from flobject_scale.stages.frame_table import FrameTable
+from flobject_scale.stages.frame_table import FrameTable, decoded_frames
 from flobject_scale.stages.table import Context, Result, Row
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store import column_tables, tables
@@ -30,7 +28,7 @@ _RESUMING = "what was computed is kept, and the same command goes on from there"
 class ColumnTable(FrameTable):
     """One row a frame. Its columns and their types are those of the first values, and the rest must agree."""
 
-    reads = ("frame_id", "time", "image")
+    reads = ("frame_id", "time", "camera_path", "image")
 
     def __init__(self, function: UserFunction, state: State) -> None:
         other_functions = column_tables.stored_functions(state)
@@ -111,7 +109,7 @@ class ColumnTable(FrameTable):
         """
         function = self._function.started()
         try:
-            results = results_by_frame(function(_decoded(batch)), len(batch))
+            results = results_by_frame(function(decoded_frames(batch)), len(batch))
         except BadValueError as error:
             raise self._bad_value(f"in the batch from {_describe(batch[0])}", error) from None
         except USER_FAULTS as error:
@@ -141,16 +139,6 @@ def _with_sources(context: Context, frames: pa.Table) -> list[Row]:
     rows = frames.to_pylist()
     names = context.catalogue.current_names({source_id_of(row["frame_id"]) for row in rows})
     return [row | {"source": names.get(source_id_of(row["frame_id"]), "")} for row in rows]
-
-
-def _decoded(batch: list[Row]) -> Frames:
-    """Decode stored frames into the batch that a user's function is given."""
-    return Frames(
-        images=[jpeg.decode(frame["image"]) for frame in batch],
-        frame_ids=[frame["frame_id"] for frame in batch],
-        sources=[frame["source"] for frame in batch],
-        times=[frame["time"] for frame in batch],
-    )
 
 
 def _describe(frame: Row) -> str:

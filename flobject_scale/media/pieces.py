@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 PIECE_SECONDS = 120
 MARGIN_SECONDS = 3  # that are read on each side of a piece, to see the transitions at its ends
 # Raised whenever a release can read more or gives other rows. What an earlier one refused is then tried once more.
-READER_VERSION = 5
+READER_VERSION = 6
 
 
 class Entry(NamedTuple):

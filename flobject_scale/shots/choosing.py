@@ -48,6 +48,11 @@ class Shot:
     end_timecode: str | None
     frame_id: str  # of a stored frame in its middle
     approximate: bool  # whether it is from key frames alone
+    sharpness: float  # the built-in columns, as the means over its stored frames
+    brightness: float
+    highlights: float
+    text_share: float
+    shake: float | None  # None if the camera's path was not recorded
 
     @property
     def source_id(self) -> str:

@@ -44,7 +44,7 @@ _OF_SOURCES = {
 _IDS = {"frame_id": pa.string(), "source_id": pa.string()}
 
 # Pictures and arrays, which only a dataset of frames gives.
-BULKY = ("image", "crop", "flow", "camera", "next_image", "dense_flow")
+BULKY = ("image", "crop", "flow", "camera", "camera_path", "next_image", "dense_flow")
 
 
 class ShardRows(NamedTuple):

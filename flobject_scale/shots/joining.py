@@ -18,7 +18,7 @@ from flobject_scale.store.entries import Shard, Source, source_id_of
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.legacy.extraction import inferred_sections
 
-_COLUMNS = (*RECORDED_COLUMNS, *GUESSING_COLUMNS, "shot", "blank", "object_speed", "gap", "camera")
+_COLUMNS = (*RECORDED_COLUMNS, *GUESSING_COLUMNS, "shot", "blank", "object_speed", "gap", "camera", "camera_path")
 _ARRAYS = ("camera", "motion")
 
 

@@ -1,7 +1,7 @@
 """A look is what one stored frame shows: its speeds, quality and flags. Looks add up to a shot's or window's row."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -10,19 +10,21 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale import quality
-from flobject_scale.media import jpeg
 from flobject_scale.names import FLAGS
-from flobject_scale.stages.columns import Frames
+from flobject_scale.stages.frame_table import decoded_frames
+from flobject_scale.stages.work import runs_of
 from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, NOMINAL_LINES, grid_points
+from flobject_scale.vision.picture import grey, halved
 
+_BATCH_FRAMES = 8  # that are decoded at a time
 _STATIC_CAMERA = 0.1  # pixels per 1/25 s
 _BLACK = 24  # the brightest cell's level
 _FLAT = 6  # the most that a plain background varies between neighbouring pixels
 _STROKE = 64  # and the least that the edge of a letter does
 
 # What a title looks like. Shares are of the picture unless they say otherwise.
-_LEAST_FLAT_CELLS = 0.25  # a picture with fewer flat cells is not decoded in full
+_LEAST_FLAT_CELLS = 0.25  # a picture with fewer flat cells is not looked at in full
 _LEAST_FLAT = 0.7
 _LEAST_STROKES = 0.3  # of the pixels that are not flat
 _LETTER_GAPS_A_SIDE = 20  # strokes closer than this part of the short side are joined into a line
@@ -44,21 +46,21 @@ LOOK = pa.struct(
 
 def looks_of(rows: Sequence[dict[str, Any]], source: str) -> list[Look]:
     """Return the look of each of some rows of the frames table, which are from one source."""
-    frames = Frames(
-        images=[jpeg.decode(row["image"]) for row in rows],
-        frame_ids=[row["frame_id"] for row in rows],
-        sources=[source] * len(rows),
-        times=[row["time"] for row in rows],
-    )
-    columns = {function.__name__: function(frames) for function in quality.COLUMNS}
-    looks = []
+    batches = runs_of((row | {"source": source} for row in rows), weight=lambda _: 1, limit=_BATCH_FRAMES)
+    return [look for batch in batches for look in _looks_of_batch(batch)]
+
+
+def _looks_of_batch(rows: Sequence[dict[str, Any]]) -> Iterator[Look]:
+    """Decode a few frames, and yield their looks."""
+    frames = decoded_frames(rows)
+    columns: dict[str, Any] = {function.__name__: function(frames) for function in quality.COLUMNS}
     for number, row in enumerate(rows):
         values = {name: column[number] for name, column in columns.items()}
         camera_speed, object_speed = _speeds(row) or (None, None)
-        flags = [*_plain_flags(row["image"]), *quality.flags_of(values)]
+        flags = _plain_flags(grey(frames.images[number]))
+        flags += quality.flags_of(values, is_plain=row["blank"] or bool(flags))
         speeds = {"camera_motion": camera_speed, "object_motion": object_speed}
-        looks.append({"time": row["time"], "flags": flags} | speeds | values)
-    return looks
+        yield {"time": row["time"], "flags": flags} | speeds | values
 
 
 def summary_of(looks: Sequence[Look], *, has_event: bool) -> dict[str, Any]:
@@ -68,6 +70,7 @@ def summary_of(looks: Sequence[Look], *, has_event: bool) -> dict[str, Any]:
     is_static = not has_event and camera_motion < _STATIC_CAMERA
     counts = Counter(flag for look in looks for flag in look["flags"])
     is_set = {flag: count > len(looks) / 2 for flag, count in counts.items()}
+    is_set["text"] = counts["text"] > len(looks) / 3  # subtitles come and go
     is_set["static"] = is_static
     is_set["rigid"] = not has_event and not is_static
     is_set["black"] = is_static and counts["black"] == len(looks)
@@ -88,13 +91,12 @@ def _mean(looks: Sequence[Look], name: str) -> float | None:
     return round(fmean(values), 6) if values else None
 
 
-def _plain_flags(image: bytes) -> list[str]:
-    """Return "title" or "black" for a JPEG that is one of those."""
-    data = np.frombuffer(image, np.uint8)
-    cells = cv2.imdecode(data, cv2.IMREAD_REDUCED_GRAYSCALE_8)
-    # The test for a title needs the full picture, so decode that only if the cells are largely plain, but not all.
+def _plain_flags(luma: np.ndarray) -> list[str]:
+    """Return "title" or "black" for a grey picture that is one of those."""
+    cells = halved(halved(halved(luma)))
+    # The test for a title is costly, so make it only if the cells are largely plain, but not all.
     may_be_title = np.ptp(cells) > _FLAT and _flat_share(_edges(cells)) > _LEAST_FLAT_CELLS
-    if may_be_title and _is_title(cv2.imdecode(data, cv2.IMREAD_GRAYSCALE)):
+    if may_be_title and _is_title(luma):
         return ["title"]
     return ["black"] if cells.max() <= _BLACK else []
 

@@ -62,7 +62,7 @@ class ShotsTable(DerivedTable):
     stage = "shots"
     place = "shots"
     schema = SHOTS
-    recipe = "3"
+    recipe = "4"
     seconds_a_frame = 0.002
     is_by_source = True
 

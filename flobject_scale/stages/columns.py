@@ -1,7 +1,7 @@
 """What a column's function needs: the `column` decorator, and the batch that it is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from flobject_scale.errors import UsageError
@@ -23,6 +23,9 @@ class Frames:
     frame_ids: list[str]
     sources: list[str]
     times: list[float | None]  # seconds into the video; None for a still
+    # The camera's path in the second around the frame, (n, 3): seconds from it, and the scene's shift right and down in
+    # pixels at 240 lines. None for a still or a key frame, and for an older extractor's frames.
+    camera_paths: list["np.ndarray | None"] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.images)

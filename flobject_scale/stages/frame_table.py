@@ -4,9 +4,12 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from flobject_scale.media import jpeg
+from flobject_scale.stages.columns import Frames
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest
 from flobject_scale.store import tables
@@ -66,6 +69,18 @@ class FrameTable(DerivedTable):
 
     def replaceable(self, state: State) -> list[File]:
         return [file for file in self.files(state) if not self.is_current(file)]
+
+
+def decoded_frames(rows: Sequence[Row]) -> Frames:
+    """Decode rows of the frames table into the batch that a column's function is given."""
+    paths = [row.get("camera_path") for row in rows]  # an older extractor's files lack the column
+    return Frames(
+        images=[jpeg.decode(row["image"]) for row in rows],
+        frame_ids=[row["frame_id"] for row in rows],
+        sources=[row["source"] for row in rows],
+        times=[row["time"] for row in rows],
+        camera_paths=[None if path is None else np.reshape(path, (-1, 3)) for path in paths],
+    )
 
 
 def _frames_in(folder: Folder, files: Iterable[File], frame_ids: pa.ChunkedArray) -> set[str]:

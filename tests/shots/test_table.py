@@ -66,8 +66,8 @@ def test_flags(edited):
         (),
         ("rigid",),
         ("static",),
-        ("static", "black", "blurred", "dark"),
-        ("static", "title"),
+        ("static", "black", "dark"),
+        ("static", "title", "text"),
         (),
     ]
 
@@ -134,7 +134,7 @@ def test_each_shot_is_stored_once_as_the_store_grows_and_is_compacted(copy, tmp_
 def test_json_has_a_line_for_each_shot(edited):
     lines = flobject("shots", "--store", edited.folder.uri, "--json", "--flag=black").stdout.splitlines()
     assert [{key: row[key] for key in ("start", "end", "begins", "flags")} for row in map(json.loads, lines)] == [
-        {"start": 6.4, "end": 8.4, "begins": "cut", "flags": ["static", "black"]}
+        {"start": 6.4, "end": 8.4, "begins": "cut", "flags": ["static", "black", "dark"]}
     ]
 
 

@@ -144,6 +144,7 @@ class _RowMaker:
             made = [rows[spec] for spec in specs if spec in rows]
             if watched and made:
                 made = with_movements(made, section, watched)
+                made = [row | {"camera_path": watched.path_around(row["time"])} for row in made]
             finished += [row | section.part_at(row["time"]) | {"shot": section._asdict()} for row in made]
         return Extracted(finished, _flaw(self._reader, max(end, self._reader.piece.span[0])))
 

@@ -1,4 +1,4 @@
-"""Watching a piece for things that move on their own, in small pictures of ten frames a second."""
+"""Watching a piece for things that move on their own, and for the camera's path, in ten small pictures a second."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -13,11 +13,13 @@ from flobject_scale.media.video.render import display_size, has_plain_planes, or
 from flobject_scale.media.video.shrinking import shrunk
 from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.vision.activity import activity_in, small_size, smoothed
+from flobject_scale.vision.camera_path import camera_path
 from flobject_scale.vision.picture import halved
 
 _RATE = 10  # steps a second
 _SLICE_SECONDS = 0.3  # that one movement covers
 _LONGEST_STEP = 1.0  # seconds for which a picture counts as moving, however long it is shown
+_PATH_SECONDS = 1.05  # of the camera's path that each frame keeps
 
 
 class Watched(NamedTuple):
@@ -27,6 +29,23 @@ class Watched(NamedTuple):
     source_size: tuple[int, int]  # the width and height that their boxes refer to
     times: list[float]  # of the steps
     is_blind: np.ndarray  # for each step
+    camera_path: np.ndarray  # (steps, 2): how far the scene has shifted right and down, in pixels at 240 lines
+
+    def path_around(self, time: float) -> np.ndarray:
+        """Return (n, 3) float32: the times and shifts of a second's steps, counted from those at `time`.
+
+        The second has `time` in its middle, unless the shot starts or ends too soon for that.
+        """
+        if not self.times:
+            return np.zeros((1, 3), np.float32)
+        start = max(min(time - _PATH_SECONDS / 2, self.times[-1] - _PATH_SECONDS), self.times[0])
+        current = max(bisect_right(self.times, time) - 1, 0)
+        first = min(bisect_left(self.times, start), current)
+        stop = bisect_right(self.times, start + _PATH_SECONDS)
+        path = np.empty((stop - first, 3), np.float32)
+        path[:, 0] = np.subtract(self.times[first:stop], time)
+        path[:, 1:] = self.camera_path[first:stop] - self.camera_path[current]
+        return path
 
     def is_blind_between(self, start: float, end: float) -> bool:
         """Tell whether so much of the picture changes, for much of a span, that a thing may have gone unseen."""
@@ -68,13 +87,14 @@ class Watcher:
         stop = bisect_left(self._times, end)
         times = self._times[first:stop]
         if len(times) < 2:
-            return Watched([], self._source_size, times, np.ones(len(times), bool))
+            return Watched([], self._source_size, times, np.ones(len(times), bool), np.zeros((len(times), 2)))
         steps = np.diff(times)
         step_seconds = float(steps.clip(max=2 * np.median(steps)).mean())  # a long pause is left out
         cells, is_blind = activity_in(self._pictures[first:stop], step_seconds)
         bounds = [start if times[0] - start < step_seconds else times[0], *times[1:], end]
         movements = self._movements(self._upright(cells), bounds, step_seconds)
-        return Watched(movements, self._source_size, times, is_blind)
+        path = self._upright_path(camera_path(self._pictures[first:stop], times))
+        return Watched(movements, self._source_size, times, is_blind, path)
 
     def _movements(self, cells: np.ndarray, bounds: list[float], step_seconds: float) -> list[Movement]:
         """Return a movement for each region that is active in a few steps. Step `n` lasts up to `bounds[n + 1]`."""
@@ -99,6 +119,11 @@ class Watcher:
         settle_matrix(frame)
         sampled = self._scaler.reformat(frame, 2 * width, 2 * height, "gray", interpolation="POINT", threads=1)
         return halved(sampled.to_ndarray())
+
+    def _upright_path(self, path: np.ndarray) -> np.ndarray:
+        """Turn and mirror (steps, 2) shifts as a player does the frames."""
+        swap, flip_x, flip_y = self._orientation
+        return (path[:, ::-1] if swap else path) * (-1 if flip_x else 1, -1 if flip_y else 1)
 
     def _upright(self, cells: np.ndarray) -> np.ndarray:
         """Turn and mirror (steps, rows, columns) as a player does the frames."""

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from flobject_scale.store.legacy import format1
 
-_SINCE_EVENTS = ("movements", "object_speed")  # columns of frames
+_ADDED_TO_FRAMES = ("camera_path", "movements", "object_speed", "shot")  # the latest first
 
 
 def with_all_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -30,11 +30,8 @@ def converted_pairs(pairs: pa.Table) -> pa.Table:
 
 def never_written(stored: pa.Schema, frames: pa.Schema) -> set[str]:
     """Return the columns of today's frames table that a file lacks because an older extractor wrote it."""
-    lacking = len(frames) - len(stored)
     # A damaged footer may misspell a name, so only the number of columns is trusted.
-    if lacking > len(_SINCE_EVENTS):
-        return {"shot", *_SINCE_EVENTS}
-    return set(_SINCE_EVENTS) if lacking else set()
+    return set(_ADDED_TO_FRAMES[: max(len(frames) - len(stored), 0)])
 
 
 def with_frame_ids(hashes: list[int], frame_ids: list[str] | None) -> list[tuple[int, str]]:

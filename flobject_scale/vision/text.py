@@ -1,0 +1,62 @@
+"""A small convolutional network that finds overlaid text. `benchmarks/fit_text.py` fits it to text that it draws."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from flobject_scale.vision.picture import halved
+
+WEIGHTS_FILE = Path(__file__).with_name("text.npz")
+STRIDES = (1, 2, 2, 1, 1)  # of the hidden layers
+_BLOCK = 16  # pixels a side, for which the last layer has one output a quarter
+
+
+def text_logits(picture: np.ndarray) -> np.ndarray:
+    """Return the log odds that each 8 x 8 cell of an RGB picture lies in a line of overlaid text, in no set order.
+
+    The picture should have about 256 lines. A rim of under 8 pixels may be left out.
+    """
+    weights = _weights()
+    hidden = network_input(picture).astype(np.float32)
+    for number, stride in enumerate(STRIDES):
+        hidden = _convolved(hidden, weights[f"{number}"], stride)
+        hidden += weights[f"{number}.bias"]
+        np.maximum(hidden, 0, out=hidden)
+    return (hidden @ weights["out"] + weights["out.bias"]).ravel()
+
+
+def network_input(picture: np.ndarray) -> np.ndarray:
+    """Return (height // 4, width // 4, 20) uint8: each square's 16 values of luma, and 4 of the red chroma.
+
+    Chroma shows the coloured letters that are just as bright as their background.
+    """
+    top, left = (side % _BLOCK // 2 for side in picture.shape[:2])
+    height, width = (side // _BLOCK * _BLOCK for side in picture.shape[:2])
+    picture = picture[top : top + height, left : left + width]
+    luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)
+    chroma = cv2.extractChannel(cv2.cvtColor(halved(picture), cv2.COLOR_RGB2YCrCb), 1)
+    # Each line of a square is moved as one 32-bit word, which is several times faster than by bytes.
+    chroma_lines = cv2.merge([chroma[0::2].view(np.uint16), chroma[1::2].view(np.uint16)]).view(np.int32)[..., 0]
+    luma_lines = [luma[line::4].view(np.int32) for line in range(4)]
+    return np.stack([*luma_lines, chroma_lines], axis=2).view(np.uint8)
+
+
+def _convolved(planes: np.ndarray, filters: np.ndarray, stride: int) -> np.ndarray:
+    """Apply (side, side, inputs, outputs) filters to (rows, columns, inputs) planes, whose border is repeated."""
+    side = len(filters)
+    before = (side - 1) // 2
+    after = side // 2
+    padded = cv2.copyMakeBorder(planes, before, after, before, after, cv2.BORDER_REPLICATE)
+    windows = sliding_window_view(padded, filters.shape[:3])[::stride, ::stride, 0]
+    return np.tensordot(windows, filters, axes=3)
+
+
+@cache
+def _weights() -> Mapping[str, np.ndarray]:
+    """Load the network's arrays, by names such as "0" and "0.bias"."""
+    with np.load(WEIGHTS_FILE) as arrays:
+        return dict(arrays)
