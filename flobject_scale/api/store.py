@@ -526,6 +526,8 @@ class Store:
         self,
         size: tuple[int, int] = (224, 224),
         *,
+        window: int | None = None,
+        stride: int | None = None,
         seed: int | None = None,
         part: int = 0,
         parts: int = 1,
@@ -536,11 +538,20 @@ class Store:
         Each is a dict of `frame_id`, `image`, `flow`, `has_flow` and `gap`. A `seed` shuffles them. Readers that give
         the same seed and `parts`, and each another `part`, get every frame once between them. `where` goes by each
         frame's own values.
+
+        With `window`, a sample is that many consecutive stored frames of one shot, with their `time`, and the filters
+        judge it as a whole. One starts every `stride` frames; by default they do not overlap.
         """
-        from flobject_scale.export.samples import stored_samples
+        from flobject_scale.export.samples import chosen_windows, stored_samples, window_samples
         from flobject_scale.search.frame_choice import FrameChoice
 
         catalogue = self.reader.catalogue()
+        if window is not None:
+            stride = window if stride is None else stride
+            windows = chosen_windows(catalogue, checked_filters(filters), self.settings().source, window, stride)
+            return window_samples(catalogue, windows, window, size, seed, part, parts)
+        if stride is not None:
+            raise UsageError("`stride` is for samples with a `window`")
         return stored_samples(catalogue, FrameChoice(catalogue, filters), size, seed, part, parts)
 
     def search(

@@ -1,7 +1,8 @@
 """Excerpts of shots, such as windows of one length. Each is a row like a shot's, with its own motion and flags."""
 
+import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
 import numpy as np
@@ -47,15 +48,35 @@ def windows_of(shots: pa.Table, length: float, stride: float) -> pa.Table:
             f"that makes {counts.sum():,.0f} windows, and the limit is {MAX_WINDOWS:,}; "
             "give a longer --stride, or export a part of the store at a time with --source"
         )
+
+    def spans_in(shot: Row) -> Iterator[tuple[float, float]]:
+        for number in range(shot["count"]):
+            start = round(shot["start"] + number * stride, 6)
+            yield start, min(round(start + length, 6), shot["end"])
+
+    return _excerpts(shots.append_column("count", pa.array(counts, pa.int64())), spans_in).drop_columns("count")
+
+
+def frame_windows_of(shots: pa.Table, length: int, stride: int, times: tuple[float, float]) -> pa.Table:
+    """Divide shots that have `looks` into windows of `length` stored frames, among those in a range of `times`."""
+    earliest, latest = times
+
+    def spans_in(shot: Row) -> Iterator[tuple[float, float]]:
+        bounds = [*(look["time"] for look in shot["looks"]), math.inf]
+        for first in range(bisect_left(bounds, earliest), len(bounds) - length, stride):
+            if bounds[first + length - 1] <= latest:
+                yield bounds[first], min(bounds[first + length], shot["end"] + SLACK)
+
+    return _excerpts(shots, spans_in)
+
+
+def _excerpts(shots: pa.Table, spans_in: Callable[[Row], Iterator[tuple[float, float]]]) -> pa.Table:
+    """Return the excerpts of each shot that `spans_in` chooses, without the columns `looks` and `events`."""
     schema = shots.drop_columns(["looks", "events"]).schema
     batches = []
-    for batch in batches_of_shots(shots.append_column("count", pa.array(counts, pa.int64()))):
-        windows = []
-        for shot in batch.to_pylist():
-            for number in range(shot["count"]):
-                start = round(shot["start"] + number * stride, 6)
-                windows.append(excerpt_of(shot, start, min(round(start + length, 6), shot["end"])))
-        batches.append(pa.Table.from_pylist(windows, schema))
+    for batch in batches_of_shots(shots):
+        excerpts = [excerpt_of(shot, start, end) for shot in batch.to_pylist() for start, end in spans_in(shot)]
+        batches.append(pa.Table.from_pylist(excerpts, schema))
     return pa.concat_tables(batches)
 
 
