@@ -1,7 +1,6 @@
 """Exporting a batch command's metrics for Prometheus: on a port while it runs, and to a text file or a Pushgateway."""
 
 import re
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +18,7 @@ from prometheus_client.registry import Collector
 from flobject_scale import metrics
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.progress import Progress
+from flobject_scale.repeating import repeating
 
 _SECONDS_BETWEEN_REPORTS = 15
 _PUSH_TIMEOUT = 5
@@ -232,20 +232,10 @@ class _Reporter:
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """Report from a thread at the start of the block and every few seconds, and once more after it."""
-        has_ended = threading.Event()
-
-        def repeat() -> None:
-            self._report()
-            while not has_ended.wait(_SECONDS_BETWEEN_REPORTS):
-                self._report()
-
-        thread = threading.Thread(target=repeat, name="flobject-metrics", daemon=True)
-        thread.start()
         try:
-            yield
+            with repeating(self._report, _SECONDS_BETWEEN_REPORTS, starts_at_once=True):
+                yield
         finally:
-            has_ended.set()
-            thread.join()
             self._report()
 
     def _report(self) -> None:

@@ -56,7 +56,7 @@ def _reading(training_plan, positions, reads=2):
     """The amounts of reading some of a plan's frames so many times over, with any cached tokens."""
     requests = reads * _reads(training_plan.sample, positions)
     if training_plan.tokens:
-        files = token_cache.files_about(training_plan.tokens, training_plan.sample.subset(positions).frames())
+        files = token_cache.files_with_tokens_of(training_plan.tokens, training_plan.sample.subset(positions).frames())
         requests += len(files) + 2 * len(positions)
     return {"frames": len(positions), "requests": requests}
 

@@ -87,14 +87,14 @@ class _Task(NamedTuple):
 def read_tokens(folder: Folder, files: Sequence[File], frames: Sequence[StoredFrame]) -> Iterator[Tokens]:
     """Yield the cached tokens of some frames in order, reading several at once."""
     hashes = [frame.content_hash for frame in frames]
-    cache = TokenCache(folder, files_about(files, frames))
+    cache = TokenCache(folder, files_with_tokens_of(files, frames))
     if not all(content_hash in cache for content_hash in hashes):  # another shard has the same picture, say
         cache = TokenCache(folder, files)
     for start in range(0, len(hashes), _PICTURES_AT_ONCE):
         yield from folder.map_reads(cache.read, hashes[start : start + _PICTURES_AT_ONCE])
 
 
-def files_about(files: Iterable[File], frames: Iterable[StoredFrame]) -> list[File]:
+def files_with_tokens_of(files: Iterable[File], frames: Iterable[StoredFrame]) -> list[File]:
     """Return the files of tokens that were made from the shards of some frames."""
     serials = sorted(frame.shard.first for frame in frames)
     return [file for file in files if file.covers_any(serials)]

@@ -49,8 +49,8 @@ class Standing(NamedTuple):
     has_failed: bool = False
 
     @classmethod
-    def of(cls, row: Name, *doings: bool) -> "Standing":
-        return _shared_standing(row.frames > 0, row.outcome == "removed", row.reason, *doings)
+    def of(cls, row: Name, **doings: bool) -> "Standing":
+        return _shared_standing(row.frames > 0, row.outcome == "removed", row.reason, **doings)
 
 
 _shared_standing = lru_cache(Standing)  # nearly all names stand alike
@@ -104,7 +104,13 @@ class Tally:
         """Take in names that were pointed at stored sources. Only those that have failed count as processed."""
         for row in rows:
             before = self.standings.get(row.name, _UNSEEN)
-            self.standings[row.name] = Standing.of(row, True, self._is_new(row), before.is_processed, before.has_failed)
+            self.standings[row.name] = Standing.of(
+                row,
+                is_written=True,
+                is_new=self._is_new(row),
+                is_processed=before.is_processed,
+                has_failed=before.has_failed,
+            )
             if row.refused or row.outcome == "quarantined":
                 self.record([row])
 
@@ -113,7 +119,9 @@ class Tally:
         for row in rows:
             before = self.standings.get(row.name, _UNSEEN)
             has_failed = row.refused or not row.frames  # a later piece may succeed where the first did not
-            self.standings[row.name] = Standing.of(row, True, self._is_new(row), True, has_failed)
+            self.standings[row.name] = Standing.of(
+                row, is_written=True, is_new=self._is_new(row), is_processed=True, has_failed=has_failed
+            )
             self._processed += not before.is_processed
             self._failed += has_failed - before.has_failed
             if self._is_watched(row.name):

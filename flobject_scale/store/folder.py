@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field
 
 from flobject_scale.errors import DamagedStoreError, MissingError
-from flobject_scale.files.overlap import overlapped
+from flobject_scale.files.overlap import REQUESTS_AT_ONCE, overlapped
 from flobject_scale.files.storage import RangeFile, Storage, is_in_bucket, storage_for
 from flobject_scale.settings import Access
 from flobject_scale.store.layout import FOLDER_DEPTHS
@@ -69,9 +69,11 @@ class Folder:
     def storage(self) -> Storage:
         return storage_for(self.uri, self.access)
 
-    def map_reads(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Map a function that reads the store over items: all at once in a bucket, and in turn on a disk."""
-        return overlapped(read, items) if is_in_bucket(self.uri) else list(map(read, items))
+    def map_reads(
+        self, read: Callable[[Item], Result], items: Iterable[Item], at_once: int = REQUESTS_AT_ONCE
+    ) -> list[Result]:
+        """Map a function that reads the store over items: many at once in a bucket, and in turn on a disk."""
+        return overlapped(read, items, at_once) if is_in_bucket(self.uri) else list(map(read, items))
 
     def paths(self, below: str = "", *, hidden: bool = False) -> Iterator[str]:
         for info in self.storage.walk(f"{self.uri}/{below}".removesuffix("/"), hidden=hidden):

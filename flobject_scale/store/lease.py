@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from flobject_scale.errors import MissingError, StorageError
+from flobject_scale.repeating import repeating
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import Claim
 
@@ -49,21 +49,15 @@ def is_alive(folder: Folder, claim: Claim) -> bool:
 @contextmanager
 def beating(folder: Folder, claim: Claim) -> Iterator[None]:
     """Write a claim's heartbeat from a background thread, for as long as the block lasts."""
-    stopped = threading.Event()
 
     def beat() -> None:
-        """Write the time every few seconds, until told to stop. A failed write is only a missed beat."""
-        while not stopped.wait(BEAT_SECONDS):
-            with suppress(StorageError):
-                folder.write(beat_path(claim), repr(time.time()).encode())
+        with suppress(StorageError):  # a failed write is only a missed beat
+            folder.write(beat_path(claim), repr(time.time()).encode())
 
-    thread = threading.Thread(target=beat, name="flobject-lease", daemon=True)
-    thread.start()
     try:
-        yield
+        with repeating(beat, BEAT_SECONDS):
+            yield
     finally:
-        stopped.set()
-        thread.join()
         _given_up.add(claim)
 
 

@@ -6,8 +6,6 @@ from functools import partial
 
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.encoding import index_encoder, retire_recipes
-from flobject_scale.files.overlap import overlapped
-from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.search.index.blocks import BLOCK_ROWS, IndexBlock
 from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.runner import Stage, running
@@ -122,10 +120,9 @@ def _add_blocks(work: Work, encoder: Encoder, since: int = 0) -> bool:
 
 def _build(outbox: Outbox, place: str, encoder: Encoder, shards: list[Shard]) -> File:
     """Write one block for some consecutive shards. This runs on a worker."""
-    at_once = _SHARDS_AT_ONCE if is_in_bucket(outbox.folder.uri) else 1
-    block = IndexBlock.joined(
-        overlapped(lambda shard: IndexBlock.of_shard(outbox.folder, shard, encoder), shards, at_once)
-    )
+    folder = outbox.folder
+    blocks = folder.map_reads(lambda shard: IndexBlock.of_shard(folder, shard, encoder), shards, _SHARDS_AT_ONCE)
+    block = IndexBlock.joined(blocks)
     return block.put(outbox, place, (shards[0].first, shards[-1].span[1]))
 
 
