@@ -88,7 +88,9 @@ def test_no_window_shows_a_transition(store):
 
 def test_a_window_between_stored_frames_goes_by_the_nearest(store):
     windows = chosen(store, window=0.2, end=11)
-    assert max(abs(row["first_frame"] - row["start"] - 0.1) for row in windows) <= 0.5 + 1e-6
+    times = store.dataset(sources=path_of(store, "a.mp4")).to_arrow()["time"].to_numpy()
+    distances = [abs(row["first_frame"] - row["start"] - 0.1) for row in windows]
+    assert distances == pytest.approx([abs(times - row["start"] - 0.1).min() for row in windows])
 
 
 def test_a_window_as_long_as_its_shot_has_the_shots_columns(store):
@@ -213,7 +215,7 @@ def test_a_sample_can_be_consecutive_frames_of_one_shot(store):
 
 
 def test_windows_of_frames_are_filtered_as_a_whole(store):
-    filters = {"sources": path_of(store, "a.mp4"), "start": 1, "end": 10, "where": "second > 4"}
+    filters = {"sources": path_of(store, "a.mp4"), "start": 1, "end": 9.5, "where": "second > 4"}
     starts = [int(sample["time"][0]) for sample in store.samples((8, 8), window=4, stride=2, **filters)]
     assert starts == [3, 5]
 
