@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ REMEMBERED = ("extract", "features", "train", "index")
 FUNCTIONS = "columns.functions"
 LARGE_SAMPLE = 50_000  # pairs; earlier releases trained on so many classic ones by default
 _DEFAULT_MAX_PAIRS = 5000
+_LEAST_CLIP_SIDE = 16
+_MAX_CLIP_SIDE = 4096
 _MAX_CONFIG_BYTES = 10**6
 
 
@@ -211,12 +214,37 @@ class Clips(SettingsSection):
     """x264's constant rate factor for the others. Lower is better and larger."""
     preset: Literal["ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow"] = "veryfast"
     """x264's preset. A slower one gives smaller files."""
-    size: str | None = Field(None, pattern=r"^[1-9]\d{1,3}([xX][1-9]\d{1,3})?$")
+    size: str | None = None
     """Every clip's WIDTHxHEIGHT, or one number for a square. Black bars are left out. By default, its source's size."""
     fit: Literal["crop", "pad"] = "crop"
     """How a picture of another shape gets that size: its middle fills the clip, or all of it is padded with black."""
     fps: float | None = Field(None, ge=0.1, le=240)
     """Every clip's frames a second. By default, it has its source's frames."""
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _as_width_and_height(cls, size: object) -> str | None:
+        """Return a size as WIDTHxHEIGHT, so that one size has one spelling. Refuse one that no clip can have."""
+        if size is None:
+            return None
+        match = re.fullmatch(r"([0-9]{1,9})(?:[xX]([0-9]{1,9}))?", str(size))
+        if not match:
+            raise ValueError("give WIDTHxHEIGHT, such as 256x144, or one number for a square")
+        sides = int(match[1]), int(match[2] or match[1])
+        if min(sides) < _LEAST_CLIP_SIDE or max(sides) > _MAX_CLIP_SIDE:
+            raise ValueError(f"each side must be from {_LEAST_CLIP_SIDE} to {_MAX_CLIP_SIDE} pixels")
+        if any(side % 2 for side in sides):
+            even = "x".join(str(side + side % 2) for side in sides)
+            raise ValueError(f"each side must be even, as 4:2:0 video needs; try {even}")
+        return "x".join(map(str, sides))
+
+    @property
+    def dimensions(self) -> tuple[int, int] | None:
+        """The `size` as a width and a height."""
+        if not self.size:
+            return None
+        width, height = map(int, self.size.split("x"))
+        return width, height
 
 
 class Access(SettingsSection):
@@ -345,9 +373,8 @@ class Settings(SettingsSection):
         except ValidationError as error:
             first_error = error.errors()[0]
             name = ".".join(map(str, first_error["loc"]))
-            raise UsageError(
-                f"setting {name} cannot be {first_error['input']!r}: {first_error['msg'].lower()}"
-            ) from None
+            reason = first_error.get("ctx", {}).get("error") or first_error["msg"].lower()  # a validator's own words
+            raise UsageError(f"setting {name} cannot be {first_error['input']!r}: {reason}") from None
 
 
 def choices_from(config: str | Path | None, *overrides: Choices) -> dict[str, Any]:

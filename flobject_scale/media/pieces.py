@@ -1,6 +1,7 @@
 """What goes to and from the decoder's process. These types stand apart, so that a driver need not load FFmpeg."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 PIECE_SECONDS = 120
@@ -41,6 +42,11 @@ class Piece(NamedTuple):
         return self.number * PIECE_SECONDS, stop
 
 
+def piece_at(pieces: Iterable[Piece], time: float) -> Piece:
+    """Return the piece from which decoding reaches that time."""
+    return next(piece for piece in pieces if time < piece.span[1])
+
+
 class Extracted(NamedTuple):
     """The result of extracting one piece or image."""
 
@@ -54,7 +60,7 @@ class Clip(NamedTuple):
     start: float
     end: float
     path: str  # of the local file to write
-    threads: int  # of its encoder; 0 for all cores
+    threads: int  # the cores that writing it may use; 0 for all
     crop: tuple[float, ...] = (0, 0, 1, 1)  # the box inside its black bars: left, top, right and bottom, as fractions
 
 

@@ -92,9 +92,11 @@ class Decoder:
         """Decode a span that starts in that piece. `Video` has a method for each kind of output."""
         return self._ask(output, [video], piece, span, *options)
 
-    def clip(self, video: Readable, piece: Piece, clip: Clip, settings: Clips) -> ClipFacts:
-        """Write a clip that starts in that piece."""
-        return self._ask("clip", [video] * 3, piece, clip, settings)  # it is read in three places at once
+    def clips(
+        self, video: Readable, pieces: Sequence[Piece], clips: Sequence[Clip], settings: Clips
+    ) -> list[ClipFacts | str]:
+        """Do the work of `Video.write_clips`."""
+        return self._ask("clips", [video], pieces, clips, settings)
 
     def compare_stills(self, images: Sequence[Readable], view: np.ndarray) -> tuple[MomentMeasures, list[Extras]]:
         """Measure how two images differ, and list each one's extras."""

@@ -26,7 +26,7 @@ from flobject_scale.media.shot_detection.gradual import Timelapse
 from flobject_scale.media.shot_detection.mismatch import mismatch
 from flobject_scale.media.shot_detection.thumbnails import thumbnail_of
 from flobject_scale.media.video import every_frame, spans
-from flobject_scale.media.video.clips import write_clip
+from flobject_scale.media.video.clips.cutting import write_clips
 from flobject_scale.media.video.render import Renderer
 from flobject_scale.media.video.timeline import PieceReader, survey
 from flobject_scale.settings import Extract
@@ -53,25 +53,32 @@ class _Parent:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._last_sign = 0.0
+        self._lock = threading.Lock()  # a job may have several threads
 
-    def read(self, file: int, start: int, stop: int) -> bytes:
+    def open(self, file: int, size: int) -> IO[bytes]:
+        """Return a new handle of the current job's file with that number."""
+        return cast(IO[bytes], RangeFile(partial(self._read, file), size))
+
+    def _read(self, file: int, start: int, stop: int) -> bytes:
         """Ask for a range of bytes of the current job's file with that number."""
-        self._connection.send(("read", file, start, stop))
-        try:
-            return self._connection.recv_bytes()
-        except MemoryError:
-            os._exit(1)  # the unread rest of these bytes would be mistaken for the parent's next message
+        with self._lock:
+            self._connection.send(("read", file, start, stop))
+            try:
+                return self._connection.recv_bytes()
+            except MemoryError:
+                os._exit(1)  # the unread rest of these bytes would be mistaken for the parent's next message
 
     def show_life(self) -> None:
         """Tell the parent that the job is making progress, a few times a second at most."""
         if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
-            self._connection.send(("alive",))
+            with self._lock:
+                self._connection.send(("alive",))
             self._last_sign = time.monotonic()
 
 
 def _do(parent: _Parent, job: str, sizes: list[int], arguments: tuple[Any, ...]) -> Any:
     """Do one job, and return its result. Its files have those sizes, and are read through the parent."""
-    files = [cast(IO[bytes], RangeFile(partial(parent.read, number), size)) for number, size in enumerate(sizes)]
+    files = [parent.open(number, size) for number, size in enumerate(sizes)]
     if job == "kernels":
         return _load_kernels()
     if job == "survey":
@@ -82,9 +89,9 @@ def _do(parent: _Parent, job: str, sizes: list[int], arguments: tuple[Any, ...])
     if job in _SPAN_JOBS:
         piece, span, *options = arguments
         return _SPAN_JOBS[job](PieceReader(files[0], piece, parent.show_life, span=span), *options)
-    if job == "clip":
-        piece, clip, settings = arguments
-        return write_clip(files, piece, clip, settings, parent.show_life)
+    if job == "clips":  # it reads in several places at once
+        pieces, clips, settings = arguments
+        return write_clips(partial(parent.open, 0, sizes[0]), pieces, clips, settings, parent.show_life)
     if job in ("overview", "compare span", "compare stills"):
         return _compare(job, files, arguments, parent.show_life)
     # The one job left is "still".

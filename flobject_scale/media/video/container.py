@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, cast
@@ -24,6 +25,7 @@ _CONTAINERS = "mov,matroska,avi,flv,asf,ogg,mxf,dv,rm,ivf,nut,gif,yuv4mpegpipe"
 LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 _CROPPING = re.compile(r"^ {6}Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.MULTILINE | re.IGNORECASE)
+_LOGGING = threading.Lock()  # the level of FFmpeg's log is the whole process's
 _OPTIONS = {
     "format_whitelist": ",".join((_CONTAINERS, *TIMED_STREAMS, *BARE_STREAMS)),
     "protocol_whitelist": "none",
@@ -118,11 +120,12 @@ def sound_streams(picture: av.VideoStream) -> list[av.AudioStream]:
 
 def _dump_of(stream: av.VideoStream) -> str:
     """Return FFmpeg's description of a stream's whole file."""
-    av.logging.set_level(av.logging.INFO)
-    try:
-        return stream.container.dumps_format()  # type: ignore[attr-defined]
-    finally:
-        av.logging.set_level(None)
+    with _LOGGING:
+        av.logging.set_level(av.logging.INFO)
+        try:
+            return stream.container.dumps_format()  # type: ignore[attr-defined]
+        finally:
+            av.logging.set_level(None)
 
 
 def frame_bytes(stream: av.VideoStream) -> int:

@@ -11,7 +11,7 @@ from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Info
 from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
 from flobject_scale.media.comparison.measures import Interval, Overview, SpanMeasures
-from flobject_scale.media.pieces import Clip, ClipFacts, Footage, Piece, Proxy
+from flobject_scale.media.pieces import Clip, ClipFacts, Footage, Piece, Proxy, piece_at
 from flobject_scale.media.sandbox.decoder import Decoder, Readable, shared_decoder
 from flobject_scale.settings import Clips, Settings
 
@@ -37,7 +37,7 @@ class Video:
 
     def piece_at(self, time: float) -> Piece:
         """Return the piece from which decoding reaches that time."""
-        return next(piece for piece in self.pieces if time < piece.span[1])
+        return piece_at(self.pieces, time)
 
     def frame_at(self, time: float) -> np.ndarray:
         """Return the first frame from that time on, as (height, width, 3) RGB at the size that a player shows."""
@@ -84,17 +84,25 @@ class Video:
 
     def write_clip(self, clip: Clip, settings: Clips) -> ClipFacts:
         """Write a span to a local MP4 at full size, with its sound, timecode and date."""
-        return self._decoder.clip(self._file, self.piece_at(clip.start), clip, settings)
+        [outcome] = self.write_clips([clip], settings)
+        if isinstance(outcome, str):
+            raise BadInputError(outcome)
+        return outcome
 
     def write_clips(self, clips: Sequence[Clip], settings: Clips) -> list[ClipFacts | str]:
-        """Write several clips, which are in order of their starts. Return each one's facts, or why it failed."""
-        results: list[ClipFacts | str] = []
-        for clip in clips:
-            try:
-                results.append(self.write_clip(clip, settings))
-            except (BadInputError, UnavailableError) as error:
-                results.append(str(error))
-        return results
+        """Write spans to local MP4 files, with sound, timecode and date. Return each one's facts, or why it failed.
+
+        Clips that are near each other are decoded together, so give many at once.
+        """
+        if not clips:
+            return []
+        try:
+            return self._decoder.clips(self._file, self.pieces, clips, settings)
+        except (BadInputError, UnavailableError) as error:
+            if len(clips) == 1:
+                return [str(error)]
+        # One of them may have crashed the decoder, and the others must not fail with it.
+        return [outcome for clip in clips for outcome in self.write_clips([clip], settings)]
 
     def overview(self, other: "Video", clock: TimeMap) -> Overview:
         """Compare the sound and extras of two whole videos. `clock` maps this one's time to the other's."""

@@ -5,6 +5,7 @@ from functools import cache, lru_cache, partial
 import av
 import cv2
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 from flobject_scale.media.colour import HDR, tone_mapped
@@ -44,7 +45,7 @@ class Renderer:
         settle_matrix(frame)
         if swap:
             width, height = height, width
-        if _is_ordinary(frame) and width < frame.width and height < frame.height:
+        if is_ordinary(frame) and width < frame.width and height < frame.height:
             picture = self._from_planes(frame, width, height, is_grey)
         else:
             picture = self._scaled(frame, width, height)
@@ -55,12 +56,11 @@ class Renderer:
 
     def _from_planes(self, frame: av.VideoFrame, width: int, height: int, is_grey: bool) -> np.ndarray:
         """The fast way, for an ordinary frame: shrink the YUV planes, and only then convert them to RGB or grey."""
-        is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
-        matrix = _yuv_to_rgb_matrix(*_RED_AND_BLUE[frame.colorspace], is_full_range)
+        matrix = _yuv_to_rgb_matrix(*_RED_AND_BLUE[frame.colorspace], is_full_range(frame))
         luma, *chroma = (self._shrunk(frame, plane, width, height) for plane in range(1 if is_grey else 3))
         if is_grey:
             gain = matrix[0, 0]  # limited range has black at 16 and white at 235, and is stretched to 0 to 255
-            return cv2.addWeighted(luma, gain, luma, 0, 0 if is_full_range else -16 * gain)
+            return cv2.addWeighted(luma, gain, luma, 0, 0 if is_full_range(frame) else -16 * gain)
         return cv2.transform(cv2.merge([luma, *chroma]), matrix)
 
 
@@ -117,12 +117,17 @@ def _on_white(picture: np.ndarray) -> np.ndarray:
     return 255 - ((255 - colours) * (alpha / 255) + 0.5).astype(np.uint8)
 
 
+def is_full_range(frame: av.VideoFrame) -> bool:
+    """Tell whether a YUV frame has black at 0 and white at 255, and not at 16 and 235."""
+    return frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
+
+
 def has_plain_planes(frame: av.VideoFrame) -> bool:
     """Tell whether a frame is 8-bit planar YUV that is stored from the top down."""
     return frame.format.name in _PLANAR and frame.planes[0].line_size > 0
 
 
-def _is_ordinary(frame: av.VideoFrame) -> bool:
+def is_ordinary(frame: av.VideoFrame) -> bool:
     """Tell whether a frame can go the fast way: progressive 8-bit planar YUV, in BT.601 or BT.709, and not HDR."""
     is_plain = has_plain_planes(frame) and not frame.interlaced_frame
     return is_plain and frame.colorspace in _RED_AND_BLUE and frame.color_trc not in HDR
@@ -146,7 +151,8 @@ def display_size(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float
 
 def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     """Read from a frame's display matrix whether to swap its axes, and then whether to mirror x, and y."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
+    # `frame.side_data` would tie the frame into a cycle, and its memory would wait for the garbage collector.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
     if matrix is None:
         return False, False, False
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # (x, y) is shown at (ax + cy, bx + dy)

@@ -13,7 +13,6 @@ import numpy as np
 from av.container import OutputContainer
 from av.stream import Discard, Disposition
 
-from flobject_scale.media.video import animation
 from flobject_scale.media.video.channels import SoundTrack, decoded_layout, sound_tracks
 from flobject_scale.media.video.container import sound_streams
 from flobject_scale.media.video.timeline import PieceReader
@@ -48,14 +47,13 @@ class _TrackWithSound(Track):
                 self.sound_queue.append((packet, (self.offset - self.origin) * self.tick))
 
 
-def sound_packets(reader: PieceReader, out: OutputContainer) -> Iterator[av.Packet]:
+def sound_packets(reader: PieceReader, seconds: float, out: OutputContainer) -> Iterator[av.Packet]:
     """Add AAC tracks to `out` for all of a video's sound, and return their packets for the reader's span.
 
-    The tracks are added at once. The sound is decoded and encoded as the packets are taken.
+    The tracks are added at once, and last so many `seconds`, with silence after the span. The sound is decoded and
+    encoded as the packets are taken.
     """
     start, end = reader.bounds
-    if reader.piece.codec in animation.CODECS:
-        return iter(())
     attempts = replace(reader, track_of=_TrackWithSound).tracks()
     for attempt, has_sought in attempts:
         track = cast(_TrackWithSound, attempt)
@@ -65,7 +63,7 @@ def sound_packets(reader: PieceReader, out: OutputContainer) -> Iterator[av.Pack
         first_pts = next((packet.pts for packet in picture_packets if packet.pts is not None), None)
         if has_sought and (first_pts is None or track.seconds(first_pts) > start - _WARM_UP_SECONDS):
             continue  # the seek landed too late, and the next attempt starts further back
-        encoders = [_Encoder(sound_track, out, start, end) for sound_track in sound_tracks(track.sounds)]
+        encoders = [_Encoder(sound_track, out, start, seconds) for sound_track in sound_tracks(track.sounds)]
         encoders[0].stream.disposition = Disposition.default
         return _encoded(_decoded(track, picture_packets, start, end, reader), encoders, attempts)
     return iter(())
@@ -170,7 +168,7 @@ class _Samples:
 class _Encoder:
     """Encodes exactly a span's samples as one AAC track."""
 
-    def __init__(self, track: SoundTrack, out: OutputContainer, start: float, end: float) -> None:
+    def __init__(self, track: SoundTrack, out: OutputContainer, start: float, seconds: float) -> None:
         first = track.streams[0]
         rate = max(stream.rate if stream.rate in _AAC_RATES else 48000 for stream in track.streams)
         self.stream = out.add_stream("aac", rate, {"aac_coder": "fast"}, layout=track.layout)
@@ -179,7 +177,7 @@ class _Encoder:
             self.stream.metadata["language"] = first.language
         self._samples_by_stream = {stream.index: _Samples(stream, rate, start) for stream in track.streams}
         self._channels = track.channels
-        self._total_samples = round((end - start) * rate)
+        self._total_samples = round(seconds * rate)
         self._position = 0
 
     def add(self, index: int, frame: av.AudioFrame, time: float | None) -> Iterator[av.Packet]:

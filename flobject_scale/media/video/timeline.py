@@ -179,6 +179,7 @@ class PieceReader:
     track_of: Callable[..., Track] = Track  # takes the container, the stream and the jumps
     buffer_bytes: int = BUFFER_BYTES
     margin: float = 0  # seconds more on each side; the last frame before those comes too
+    starts_with_showing: bool = False  # whether the last frame before the span comes too, even with no margin
     pixel_shape: float = 1.0  # width over height
     end: float = 0.0  # of the last frame in the span
     errors: int = 0  # damaged frames and packets in the span
@@ -244,7 +245,7 @@ class PieceReader:
                 track.mistimed = 0
                 errors_seen = track.errors
             if timed.time < start - self.margin:
-                before_margin = timed if self.margin else None
+                before_margin = timed if self.margin or self.starts_with_showing else None
                 continue
             if before_margin:
                 yield before_margin
@@ -262,6 +263,9 @@ class PieceReader:
                 self.end = round(timed.time + timed.duration, 6)
                 last_time = timed.time
             yield timed
+        if before_margin and self.starts_with_showing:  # the file's last frame is still up
+            self.end = round(before_margin.time + before_margin.duration, 6)
+            yield before_margin
         if track:  # the file ended in the span. If it gave no frame there, any of its errors may be why
             self.errors += track.errors if last_time is None else track.errors - errors_seen
             self.is_mistimed |= track.mistimed > 0
