@@ -189,7 +189,6 @@ def test_the_bars_are_cropped_from_the_upright_picture(cut, tmp_path, quarters, 
         {"pix_fmt": "yuv420p10le"},
         {"codec": "mjpeg", "pix_fmt": "yuvj422p"},
         {"codec": "png", "pix_fmt": "rgb24"},
-        {"options": {"x264-params": "interlaced=1"}},
     ],
     ids=str,
 )
@@ -200,6 +199,15 @@ def test_wide_pixels_become_square_in_their_own_colours(cut, tmp_path, coding):
     assert frames_of(clip)[0].format.name == "yuv420p"
     assert av.open(str(clip)).streams.video[0].sample_aspect_ratio == 1
     assert difference(scenery(0, 480, 240)[:, 120:360], first_picture(clip)) < 3
+
+
+@pytest.mark.parametrize("settings", [{"size": "64x32"}, {"fps": 5}])
+def test_an_interlaced_frame_shows_its_earlier_field(cut, tmp_path, settings):
+    fields = np.array(list(numbered(40)))
+    fields[::2, 1::2] = fields[1::2, 1::2]
+    source = write_video(tmp_path / "a.mp4", fields[::2], options={"x264-params": "interlaced=1:tff=1"})
+    first = frames_of(*cut(source, [(0.2, 0.6)], **settings))[0].to_ndarray(format="gray")
+    assert first[:, :4].max() < 70  # the lowest bit, which is set in the later field
 
 
 def test_padding_keeps_the_whole_picture(cut, tmp_path):

@@ -72,7 +72,7 @@ def _scaled(
     is_transparent = has_alpha(frame)
     sdr_format = "rgba" if is_transparent else "rgb24"
     picture = scaler.reformat(
-        _deinterlaced(frame) if frame.interlaced_frame and not keeps_both_fields else frame,
+        earlier_field(frame) if frame.interlaced_frame and not keeps_both_fields else frame,
         width,
         height,
         "rgb48le" if is_hdr else sdr_format,
@@ -159,6 +159,6 @@ def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
 
 
-def _deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
+def earlier_field(frame: av.VideoFrame) -> av.VideoFrame:
     """Return an interlaced frame's earlier field, which is the moment that its time names, at half the height."""
     return filtered(frame, "crop=iw:trunc(ih/2)*2:0:0", "separatefields")

@@ -144,5 +144,4 @@ class _Cutter:
 def _shaped(frames: Iterator[Shown], shaper: Shaper, reader: PieceReader) -> Iterator[Shown]:
     """Yield that reader's frames in the shape."""
     for shown in frames:
-        [whole] = deinterlaced([shown])  # alone, since its neighbours depend on the other clips
-        yield shown._replace(frame=shaper.shaped(whole.frame, float(pixel_shape_at(reader, shown.time))))
+        yield shown._replace(frame=shaper.shaped(shown.frame, float(pixel_shape_at(reader, shown.time))))

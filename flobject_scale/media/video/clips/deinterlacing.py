@@ -1,7 +1,7 @@
 """Making interlaced frames whole, each at the moment of its earlier field."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, groupby
 
@@ -9,7 +9,7 @@ from flobject_scale.media.video.clips.timing import Shown
 from flobject_scale.media.video.filtering import chain_for
 
 
-def deinterlaced(frames: Iterable[Shown]) -> Iterator[Shown]:
+def deinterlaced(frames: Iterator[Shown]) -> Iterator[Shown]:
     """Yield the frames, with those that are interlaced made whole. A change of format starts a new filter graph."""
 
     def interlaced_format(shown: Shown) -> tuple | None:

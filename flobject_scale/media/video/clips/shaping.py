@@ -13,6 +13,7 @@ from flobject_scale.media.video.clips.resampling import Taps, bicubic_taps, resa
 from flobject_scale.media.video.render import (
     Renderer,
     display_size,
+    earlier_field,
     is_full_range,
     is_ordinary,
     orientation,
@@ -52,6 +53,8 @@ class Shaper:
         settle_matrix(frame)
         turn = orientation(frame)
         placement = _placement(*display_size(frame, pixel_shape), self._crop, self._size, self._fit)
+        if frame.interlaced_frame:  # a better filter would need the neighbours, which depend on the other clips
+            frame = earlier_field(frame)
         if not is_ordinary(frame):
             frame = self._made_ordinary(frame, placement)
             turn = (False, False, False)
