@@ -204,8 +204,8 @@ def test_wide_pixels_become_square_in_their_own_colours(cut, tmp_path, coding):
 @pytest.mark.parametrize("settings", [{"size": "64x32"}, {"fps": 5}])
 def test_an_interlaced_frame_shows_its_earlier_field(cut, tmp_path, settings):
     fields = np.array(list(numbered(40)))
-    fields[::2, 1::2] = fields[1::2, 1::2]
-    source = write_video(tmp_path / "a.mp4", fields[::2], options={"x264-params": "interlaced=1:tff=1"})
+    fields[::2, ::2] = fields[1::2, ::2]  # the top field is the later one
+    source = write_video(tmp_path / "a.mp4", fields[::2], options={"x264-params": "bff=1"})
     first = frames_of(*cut(source, [(0.2, 0.6)], **settings))[0].to_ndarray(format="gray")
     assert first[:, :4].max() < 70  # the lowest bit, which is set in the later field
 
