@@ -82,7 +82,7 @@ class ClipFolder:
 
     def rows_for(self, clips: pa.Table) -> dict[str, Row]:
         """Return the manifest's row for each of the chosen clips, by its file's name."""
-        rows = clips.select(["source", "source_id", "start", "end", "score", *_SHOT_COLUMNS]).to_pylist()
+        rows = clips.select(["source", "source_id", "start", "end", "score", "crop", *_SHOT_COLUMNS]).to_pylist()
         source_names = self._folder.catalogue.current_names(row["source_id"] for row in rows)
         by_name: dict[str, Row] = {}
         for row in rows:

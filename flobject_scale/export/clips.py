@@ -5,8 +5,9 @@ import os
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from flobject_scale.cluster.pool import Pool
@@ -16,7 +17,7 @@ from flobject_scale.export.clip_folder import CLIPS, ClipFolder, version_of
 from flobject_scale.export.folder import LedgerEntry, Row, export_folder
 from flobject_scale.export.funnel import Step
 from flobject_scale.files.storage import Info, storage_for
-from flobject_scale.media.pieces import Clip, Piece
+from flobject_scale.media.pieces import Clip, ClipFacts, Piece
 from flobject_scale.media.video.handle import Video
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
@@ -27,7 +28,8 @@ from flobject_scale.store.folder import Folder, versioned
 
 MANIFEST = CLIPS.index
 _VERSION = 2  # raise it when what is inside a clip changes, and folders get their clips anew
-_SECONDS_PER_TASK = 30  # of video
+_SECONDS_PER_TASK = 30  # of footage that is decoded
+_CLIPS_PER_TASK = 32  # which are all open at once
 # These two only decide whether workers are worth starting.
 _PIXELS_PER_SECOND = 100e6  # that one core encodes
 _ENCODER_THREADS = 4  # that one encoder keeps busy
@@ -161,13 +163,14 @@ def _plan(
     as failures.
     """
     by_source = defaultdict[str, list[Row]](list)
-    for name, row in sorted(due.items()):
+    for name, row in due.items():
         by_source[row["source_id"]].append(row | {"file": name})
     sources = catalogue.sources.get_many(by_source)
     tasks = []
     pixels = 0.0
     failed = []
     for source_id, rows in by_source.items():
+        rows.sort(key=itemgetter("start", "end"))
         if file := catalogue.unchanged_file(sources[source_id], settings.source):
             tasks.append(_Task(out, settings, file, rows, os.getpid()))
             pixels += _pixels_per_second(sources[source_id]) * _seconds(rows)
@@ -218,17 +221,23 @@ def _export(task: _Task) -> _Done:
         video = Video.open(task.file, task.settings, task.pieces)
     except (BadInputError, UnavailableError) as error:
         return done._replace(failed=[(row, str(error)) for row in task.rows])
-    batches = list(runs_of(task.rows, lambda row: _seconds([row]), _SECONDS_PER_TASK))
+    batches = _batches(task.rows)
     is_first_task = not task.pieces  # the smaller ones carry their pieces of the video's survey
     if len(batches) > 1 and is_first_task:  # so that all workers can start on a long film
         subtasks = [task._replace(rows=rows, pieces=_pieces_for(video, rows)) for rows in batches]
         return done._replace(deferred=subtasks)
-    for row in task.rows:
-        try:
-            done.written[row["file"]] = _write_clip(task, row, video)
-        except (BadInputError, UnavailableError) as error:
-            done.failed.append((row, str(error)))
-    return done
+    return _write_clips(task, video)
+
+
+def _batches(rows: list[Row]) -> list[list[Row]]:
+    """Divide a source's clips, which are in order of time, among tasks. Footage that clips share counts once."""
+    seconds = {}
+    decoded_until = 0.0
+    for row in rows:
+        new_seconds = row["end"] - max(row["start"], decoded_until)
+        seconds[row["file"]] = max(new_seconds, _SECONDS_PER_TASK / _CLIPS_PER_TASK)
+        decoded_until = max(decoded_until, row["end"])
+    return list(runs_of(rows, lambda row: seconds[row["file"]], _SECONDS_PER_TASK))
 
 
 def _pieces_for(video: Video, rows: list[Row]) -> tuple[Piece, ...]:
@@ -237,19 +246,48 @@ def _pieces_for(video: Video, rows: list[Row]) -> tuple[Piece, ...]:
     return tuple(piece for piece in video.pieces if piece.number in numbers)
 
 
-def _write_clip(task: _Task, row: Row, video: Video) -> LedgerEntry:
-    """Encode one clip into the folder, and return its entry for the ledger. Raise if the source changed meanwhile."""
-    settings = task.settings
+def _write_clips(task: _Task, video: Video) -> _Done:
+    """Encode a task's clips into the folder in one pass. A clip that fails leaves no file."""
+    done = _Done(written={}, failed=[], deferred=[])
     # A worker has one core. Without workers, the driver runs this itself, and 0 lets the encoder use every core.
     threads = 0 if os.getpid() == task.driver else 1
-    uri = f"{task.out.uri}/{row['file']}"
-    with task.out.storage.writing(uri) as path:
-        clip = Clip(row["start"], row["end"], path, threads)
-        facts = video.write_clip(clip, settings.clips)
-        if storage_for(task.file.uri, settings.source).stat(task.file.uri).version != task.file.version:
+    storage = task.out.storage
+    uris = [f"{task.out.uri}/{row['file']}" for row in task.rows]
+    with ExitStack() as all_files:
+        files = [all_files.enter_context(ExitStack()) for _ in uris]  # closing one without an error publishes it
+        paths = [file.enter_context(storage.writing(uri)) for file, uri in zip(files, uris, strict=True)]
+        clips = [_clip(row, path, threads) for row, path in zip(task.rows, paths, strict=True)]
+        for row, uri, file, path, result in zip(task.rows, uris, files, paths, _cut(task, video, clips), strict=True):
+            try:
+                with file:
+                    if isinstance(result, str):
+                        raise BadInputError(result)
+                    entry = _entry_for(path, result, task.settings)
+                entry.version = version_of(storage.stat(uri))
+                done.written[row["file"]] = entry
+            except (BadInputError, UnavailableError) as error:
+                done.failed.append((row, str(error)))
+    return done
+
+
+def _clip(row: Row, path: str, threads: int) -> Clip:
+    clip = Clip(row["start"], row["end"], path, threads)
+    return clip._replace(crop=tuple(row["crop"])) if row.get("crop") else clip
+
+
+def _cut(task: _Task, video: Video, clips: list[Clip]) -> list[ClipFacts | str]:
+    """Write the clips, and return each one's facts or why it failed. All fail if the source changed meanwhile."""
+    try:
+        results = video.write_clips(clips, task.settings.clips)
+        if storage_for(task.file.uri, task.settings.source).stat(task.file.uri).version != task.file.version:
             raise UnavailableError("it changed while it was read")
-        size = os.path.getsize(path)
-        with open(path, "rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-    version = version_of(task.out.storage.stat(uri))
-    return LedgerEntry(facts=facts._asdict() | {"size": size}, recipe=_recipe(settings), sha256=digest, version=version)
+    except (BadInputError, UnavailableError) as error:
+        return [str(error)] * len(clips)
+    return results
+
+
+def _entry_for(path: str, facts: ClipFacts, settings: Settings) -> LedgerEntry:
+    """Return the ledger's entry for a clip that has been written to a local file."""
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return LedgerEntry(facts=facts._asdict() | {"size": os.path.getsize(path)}, recipe=_recipe(settings), sha256=digest)
