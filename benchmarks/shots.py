@@ -1,9 +1,8 @@
-"""Shots beside PySceneDetect's adaptive detector, and clips beside one ffmpeg command a shot, by the real commands."""
+"""Shots beside PySceneDetect's adaptive detector, by the real commands."""
 
 import json
 import math
 import subprocess
-import time
 from collections import defaultdict
 from itertools import count
 from pathlib import Path
@@ -13,7 +12,6 @@ import numpy as np
 from scenedetect import AdaptiveDetector, detect
 
 from benchmarks.common import FLOBJECT, WORKER_OPTIONS, clips, data, parser_of, scratch, sized, table
-from flobject_scale import open_store
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.video.timeline import PieceReader
 from tests.support.films import remux
@@ -170,66 +168,12 @@ def false(folder):
             yield name, detector, minutes, sum(map(len, found)), where
 
 
-def seconds_of(function, *arguments):
-    started = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - started
-
-
-def by_ffmpeg(shots, out):
-    for number, shot in enumerate(shots):
-        ffmpeg(
-            "-ss",
-            shot.start,
-            "-i",
-            shot.source,
-            "-t",
-            shot.end - shot.start,
-            *X264,
-            "-c:a",
-            "aac",
-            out / f"{number}.mp4",
-        )
-
-
-def exports(folder):
-    """Both sides encode with x264's `veryfast` at crf 18, on all cores."""
-    film, loops = data(sized("clips/movies/big_buck_bunny_0_30.webm", "clips/movies/bikes.mp4")), sized(3, 0)
-    tone = ["-stream_loop", loops, "-i", film, "-f", "lavfi", "-i", "sine", "-map", "0:v", "-map", "1:a", "-shortest"]
-    ffmpeg(*tone, *X264, "-ac", 2, folder / "film.mp4")
-    ffmpeg("-i", folder / "film.mp4", "-c", "copy", folder / "film.ts")
-    sets = {"2 minutes at 720p, MP4": [folder / "film.mp4"], "the same as MPEG-TS": [folder / "film.ts"]}
-    sets |= sized({"transitions": sorted(data("transitions").glob("*.mp4")), "clips": clips()}, {})
-    for name, paths in sets.items():
-        store, shots = (store := stored(folder, paths)), open_store(store).shots()
-        with scratch() as out:
-            theirs = seconds_of(by_ffmpeg, shots, out)
-            ours = [
-                seconds_of(
-                    flobject,
-                    "export",
-                    "clips",
-                    "--store",
-                    store,
-                    "--out",
-                    out / copy,
-                    f"--set=clips.copy_packets={copy}",
-                )
-                for copy in ("true", "false")
-            ]
-        yield name, len(shots), theirs, *ours, *(theirs / each for each in ours)
-
-
 def main():
     found = ["detector", "transitions", "found", "false", "F1"]
     parts = {
         "real": (["films", *found, "gradual", "gradual, found"], real),
         "generated": (["kind", *found], generated),
         "false": (["single shots", "detector", "minutes", "false cuts", "frames"], false),
-        "exports": (
-            ["sources", "shots", "ffmpeg, s", "export, s", "without copying, s", "times as fast", "without copying"],
-            exports,
-        ),
     }
     for header, measure in map(parts.get, parser_of(__doc__, parts).parse_args().parts):
         with scratch() as folder:

@@ -85,6 +85,8 @@ def clips(
     as_json: AsJson = False,
 ) -> None:
     """Save shots, or windows of them, as MP4 files or a training set. Run again, it brings the folder up to date."""
+    if out and not dry_run:
+        _start_decoder(store, is_sized=bool(clip_options["size"]))
     from flobject_scale.api.clips import export_selection, funnel_of
     from flobject_scale.arguments import checked_filters
     from flobject_scale.export.clip_options import ClipOptions
@@ -122,6 +124,14 @@ def clips(
     show(asdict(exported) | {"folder": out}, exported.summary(out), as_json)
     if exported.failed:
         raise Exit(1)
+
+
+def _start_decoder(store: "Store", *, is_sized: bool) -> None:
+    """Have the decoder's process load its libraries while this one loads its own, unless workers will do the work."""
+    from flobject_scale.media.sandbox.decoder import shared_decoder
+
+    if not (store.workers or store.address):
+        shared_decoder(store.settings().faults.stall_seconds).start_for_clips(are_sized=is_sized)
 
 
 def _without_limits_on_shots(filters: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Literal, NamedTuple
@@ -65,9 +66,16 @@ class Decoder:
 
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds = stall_seconds
+        self._is_ready = False  # whether the child has said so
         self._has_kernels = False  # whether the child has loaded numba's
         self._lock = threading.Lock()  # threads that share a store share this too
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def start_for_clips(self, *, are_sized: bool) -> None:
+        """Start the child now, so that it loads its libraries while this process plans. Each takes most of a second."""
+        with self._lock:
+            if not self._child:
+                self._start(*["--resampler"] if are_sized else [])
 
     def survey(self, video: Readable) -> list[Piece]:
         """Return a video's pieces, without decoding it."""
@@ -139,6 +147,8 @@ class Decoder:
         """Try a job once. Return its result, or raise its error, or `_DiedError`."""
         process, connection = self._child or self._start()
         try:
+            if not self._is_ready:
+                self._wait_until_ready(connection)
             if job in _NEED_KERNELS and not self._has_kernels:
                 self._load_kernels(connection)
             connection.send((job, [file.size for file in files], arguments))
@@ -177,25 +187,28 @@ class Decoder:
             elif kind != "alive":
                 return kind, message[0]
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        """Start a child, and wait until it says that it is ready."""
+    def _start(self, *options: str) -> tuple[subprocess.Popen[bytes], Connection]:
+        """Start a child, and do not wait for it."""
         parent_end, child_end = Pipe()
+        program = [sys.executable, "-P", "-m", "flobject_scale.media.sandbox.decoder_process"]
         with child_end:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "flobject_scale.media.sandbox.decoder_process", str(child_end.fileno())],
+                [*program, str(child_end.fileno()), *options],
                 stdin=subprocess.PIPE,  # it closes when this process dies, which ends the child
                 pass_fds=[child_end.fileno()],
                 env=_ALLOCATOR | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
         self._child = process, parent_end
+        self._is_ready = False
         self._has_kernels = False
-        try:
-            if parent_end.poll(_START_SECONDS) and parent_end.recv():
-                return self._child
-        except EOFError:
-            pass
-        self.close()
-        raise _DiedError(FlobjectError(_NO_START))
+        return self._child
+
+    def _wait_until_ready(self, connection: Connection) -> None:
+        """Wait for a new child to say that it is ready."""
+        with suppress(EOFError):
+            self._is_ready = connection.poll(_START_SECONDS) and bool(connection.recv())
+        if not self._is_ready:
+            raise _DiedError(FlobjectError(_NO_START))
 
 
 def _error_for_exit(status: int) -> FlobjectError:

@@ -27,6 +27,7 @@ from flobject_scale.media.shot_detection.mismatch import mismatch
 from flobject_scale.media.shot_detection.thumbnails import thumbnail_of
 from flobject_scale.media.video import every_frame, spans
 from flobject_scale.media.video.clips.cutting import write_clips
+from flobject_scale.media.video.clips.resampling import bicubic_taps, resampled
 from flobject_scale.media.video.render import Renderer
 from flobject_scale.media.video.timeline import PieceReader, survey
 from flobject_scale.settings import Extract
@@ -171,6 +172,9 @@ def main() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
     parent = _Parent(connection)
+    if "--resampler" in sys.argv:
+        taps = bicubic_taps(0, 8, 4)
+        resampled(np.zeros((8, 8), np.uint8), taps, taps)
     try:
         connection.send("ready")
         while True:

@@ -44,7 +44,7 @@ from flobject_scale.vision.picture import Box
 
 # Each run has threads of its own as well, and its memory. Workers make better use of a large machine.
 _MOST_RUNS_AT_ONCE = 2
-_MOST_DECODER_THREADS = 4
+_DECODER_THREADS = 4  # even on two cores, as they then work ahead while a frame is being encoded
 
 Outcome = ClipFacts | str  # or why the clip failed
 
@@ -58,7 +58,7 @@ def write_clips(
 ) -> list[Outcome]:
     """Write clips of one video, and return each one's outcome. `open_file` gives a new handle of the video."""
     cores = min(clip.threads for clip in clips) or cv2.getNumberOfCPUs()
-    cutter = _Cutter(open_file, pieces, settings, on_frame, min(cores, _MOST_DECODER_THREADS))
+    cutter = _Cutter(open_file, pieces, settings, on_frame, _DECODER_THREADS if cores > 1 else 1)
     outcomes: dict[str, Outcome] = {}  # by path
     with ThreadPoolExecutor(min(cores, _MOST_RUNS_AT_ONCE)) as threads:
         if settings.copy_packets and not (settings.size or settings.fps):
