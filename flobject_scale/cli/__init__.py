@@ -1,6 +1,8 @@
 """The `flobject` command. Results go to stdout, and progress and errors to stderr."""
 
+import atexit
 import errno
+import gc
 import sys
 import textwrap
 from typing import Annotated, Any, Literal
@@ -103,6 +105,7 @@ def _options_of_all_commands(
 
 def main() -> None:
     """Run the command line. An expected failure is one line on stderr, and not a traceback."""
+    atexit.register(gc.freeze)  # or Python searches all libraries for garbage as it exits, for a fifth of a second
     try:
         refuse_hopeless_limits()
         app(prog_name="flobject")

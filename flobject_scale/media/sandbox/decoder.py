@@ -27,6 +27,8 @@ from flobject_scale.settings import Access, Clips, Extract
 
 _START_SECONDS = 300
 _NO_START = "the decoder process does not start; check the installation on this machine, and any limit on memory"
+# Collecting garbage would take a fifth of the time that its libraries load for. Its `main` turns that on again.
+_PROGRAM = "import gc; gc.disable(); from flobject_scale.media.sandbox.decoder_process import main; main()"
 _NEED_KERNELS = ("piece", "still")
 # Not SIGABRT: that is also how libraries end when an allocation fails.
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
@@ -190,10 +192,9 @@ class Decoder:
     def _start(self, *options: str) -> tuple[subprocess.Popen[bytes], Connection]:
         """Start a child, and do not wait for it."""
         parent_end, child_end = Pipe()
-        program = [sys.executable, "-P", "-m", "flobject_scale.media.sandbox.decoder_process"]
         with child_end:
             process = subprocess.Popen(
-                [*program, str(child_end.fileno()), *options],
+                [sys.executable, "-P", "-c", _PROGRAM, str(child_end.fileno()), *options],
                 stdin=subprocess.PIPE,  # it closes when this process dies, which ends the child
                 pass_fds=[child_end.fileno()],
                 env=_ALLOCATOR | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},

@@ -1,5 +1,6 @@
 """The child's side of `decoder`."""
 
+import gc
 import os
 import re
 import signal
@@ -158,6 +159,13 @@ def _load_kernels() -> None:
     timelapse.features()
     change_between(picture, partner, least=1)
     row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())
+    _load_resampler()
+
+
+def _load_resampler() -> None:
+    """Load the kernel that gives clips their size."""
+    taps = bicubic_taps(0, 8, 4)
+    resampled(np.zeros((8, 8), np.uint8), taps, taps)
 
 
 def _die_with_parent() -> None:
@@ -173,8 +181,9 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     parent = _Parent(connection)
     if "--resampler" in sys.argv:
-        taps = bicubic_taps(0, 8, 4)
-        resampled(np.zeros((8, 8), np.uint8), taps, taps)
+        _load_resampler()
+    gc.freeze()
+    gc.enable()
     try:
         connection.send("ready")
         while True:
@@ -191,7 +200,3 @@ def main() -> None:
                 connection.send(("failed", _blameless(error)))
     except (EOFError, ConnectionError):
         pass
-
-
-if __name__ == "__main__":
-    main()

@@ -82,13 +82,6 @@ class Video:
         """Return about `rate` frames a second of a span, with its first and last, at that width and height."""
         return self._decoder.decode_span("footage", self._file, self.piece_at(start), (start, end), rate, size)
 
-    def write_clip(self, clip: Clip, settings: Clips) -> ClipFacts:
-        """Write a span to a local MP4 at full size, with its sound, timecode and date."""
-        [outcome] = self.write_clips([clip], settings)
-        if isinstance(outcome, str):
-            raise BadInputError(outcome)
-        return outcome
-
     def write_clips(self, clips: Sequence[Clip], settings: Clips) -> list[ClipFacts | str]:
         """Write spans to local MP4 files, with sound, timecode and date. Return each one's facts, or why it failed.
 
