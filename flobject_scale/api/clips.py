@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flobject_scale.arguments import Filters, PathName, checked_filters
+from flobject_scale.copies.duplicates.families import are_families_current
+from flobject_scale.errors import FlobjectError, StorageError, StoreBusyError
 from flobject_scale.export.card import check_room_for_card, command_for, write_card
 from flobject_scale.export.choosing import ChosenClips, choose_clips
 from flobject_scale.export.clip_options import ClipOptions
 from flobject_scale.export.clips import MANIFEST, ExportedClips, export_clips
 from flobject_scale.export.funnel import Funnel
 from flobject_scale.export.selection import ALL_SHOTS, Selection, select_given
+from flobject_scale.export.shares import side_lines
 from flobject_scale.files.storage import Info, absolute
-from flobject_scale.shots.choosing import Span
+from flobject_scale.shots.choosing import ShotChooser, Span
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.copy_tables import compared_until
 from flobject_scale.store.folder import Folder
 from flobject_scale.upkeep.node_check import check_exporting_node
 from flobject_scale.upkeep.opening import pool_of
@@ -38,6 +44,8 @@ def request_for(spans: Iterable[Span] | None, arguments: dict[str, Any]) -> tupl
 
 def funnel_of(store: Store, selection: Selection, filters: Filters, options: ClipOptions) -> Funnel:
     """Choose an export's clips, and write nothing."""
+    if options.shares and not are_families_current(store.reader.catalogue()):
+        store.progress.note("this split is provisional: the export will first look for duplicates among new sources")
     access = _with_clip_settings(store, options).settings().source  # which also checks those settings
     return store.reader.consistently(lambda catalogue: choose_clips(catalogue, access, selection, filters, options))
 
@@ -51,15 +59,50 @@ def export_selection(
     target = Folder(absolute(out), store.folder.access)
     if options.is_training_set:
         check_room_for_card(target, store.folder)
-    funnel = funnel_of(store, selection, filters, options)
-    chosen = ChosenClips(selection.key_with(filters, options), funnel.clips, selection.is_complete)
+    choose = _split_funnel_of if options.shares else funnel_of
+    funnel = choose(store, selection, filters, options)
+    is_complete = selection.is_complete or bool(options.shares)  # an earlier split's clips must go
+    chosen = ChosenClips(selection.key_with(filters, options), funnel.clips, is_complete)
     pool_for = partial(_pool_for, store, target)
     exported = export_clips(store.reader.catalogue(), settings, chosen, target, pool_for, store.progress)
     if options.is_training_set:
         command = _command(store, target, selection, filters, options)
-        outcome = list(exported.summary("this folder"))
+        outcome = [*exported.summary("this folder"), *side_lines(funnel.steps[-1].sides, options.shares)]
         store.reader.consistently(lambda catalogue: write_card(catalogue, target, command, funnel, outcome))
     return replace(exported, steps=funnel.steps)
+
+
+def _split_funnel_of(store: Store, selection: Selection, filters: Filters, options: ClipOptions) -> Funnel:
+    """Choose a split's clips, from a commit at which `duplicates` has compared every source."""
+    if selection.options is not None and not selection.is_complete:
+        raise FlobjectError("a query failed, and a split replaces the folder's last one whole; nothing was changed")
+    access = store.settings().source
+    if not are_families_current(store.reader.catalogue()):
+        # Refuse a bad filter now, and not after the long comparison.
+        ShotChooser(store.reader.catalogue(), filters | {"without_repeats": False}, access)
+        _update_duplicates(store)
+
+    def choose(catalogue: Catalogue) -> Funnel:
+        if compared_until(catalogue.state) != catalogue.state.serial:
+            raise StoreBusyError(f"sources are being added to {store.folder.uri}; split it when that has finished")
+        return choose_clips(catalogue, access, selection, filters, options)
+
+    if count := store.reader.catalogue().sources.total("approximate"):
+        store.progress.note(f"{count:,} sources have only their key frames, so the split may miss copies of them")
+    return store.reader.consistently(choose)
+
+
+def _update_duplicates(store: Store) -> None:
+    """Compare the new sources with the rest, going by the last `--prefer`."""
+    from flobject_scale import pipeline
+
+    store.progress.note("looking for duplicates first, so that no footage gets on two sides")
+    try:
+        with store._working("duplicates") as work:
+            pipeline.duplicates(work)
+    except (StorageError, StoreBusyError) as error:
+        command = shlex.join(["flobject", "duplicates", "--store", store.folder.uri])
+        raise type(error)(f"--split needs `{command}` first, which writes to the store: {error}") from error
 
 
 def _with_clip_settings(store: Store, options: ClipOptions) -> Store:
@@ -79,6 +122,8 @@ def _command(store: Store, target: Folder, selection: Selection, filters: Filter
     """Return the command that makes these clips again. It has no option that could hold a secret."""
     defaults = asdict(ClipOptions())
     given = {name: value for name, value in asdict(options).items() if value != defaults[name]}
+    if options.shares:
+        given["split"] = ",".join(f"{name}={share!r}" for name, share in options.shares.items())
     other_settings = [name for name in store.choices if name.startswith("clips.") and name not in options.clip_settings]
     assignments = [f"{name}={store.choices[name]}" for name in other_settings]
     places = {"store": store.folder.uri, "out": target.uri}

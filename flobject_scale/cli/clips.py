@@ -44,6 +44,16 @@ def _clip_options(
     rank_by: Annotated[
         str | None, Option(metavar="EXPRESSION", help="A number that is highest for the best, as in `sharpness`.")
     ] = None,
+    split: Annotated[
+        str | None,
+        Option(
+            metavar="NAME=SHARE,...",
+            help="As in `train=0.9,val=0.1`; no footage gets on two sides.",
+        ),
+    ] = None,
+    sample: Annotated[int | None, Option(min=1, metavar="N", help="Keep N of the clips, at random.")] = None,
+    balance: Annotated[bool, Option("--balance", help="Sample evenly over scenes and sources.")] = False,
+    seed: Annotated[int | None, Option(metavar="N", help="Of the split and the sample; 0 by default.")] = None,
     size: Annotated[
         str | None, Option(metavar="WIDTHxHEIGHT", help="Of every clip, without black bars. One number is a square.")
     ] = None,
@@ -91,6 +101,7 @@ def clips(
     from flobject_scale.arguments import checked_filters
     from flobject_scale.export.clip_options import ClipOptions
     from flobject_scale.export.selection import ALL_SHOTS, select_events
+    from flobject_scale.export.shares import side_lines
 
     how = ClipOptions(**clip_options)
     is_search = bool(like or text or box or objects)
@@ -118,10 +129,15 @@ def clips(
 
     if dry_run or not out:
         steps = funnel_of(store, selection, clip_filters, how).steps
-        show({"steps": list(map(asdict, steps))}, _step_lines(steps), as_json)
+        show(
+            {"steps": list(map(asdict, steps))},
+            [*_step_lines(steps), *side_lines(steps[-1].sides, how.shares)],
+            as_json,
+        )
         return
     exported = export_selection(store, out, selection, clip_filters, how)
-    show(asdict(exported) | {"folder": out}, exported.summary(out), as_json)
+    lines = [*exported.summary(out), *side_lines(exported.steps[-1].sides, how.shares)]
+    show(asdict(exported) | {"folder": out}, lines, as_json)
     if exported.failed:
         raise Exit(1)
 

@@ -20,7 +20,10 @@ from flobject_scale.arguments import Filters, ranges_in
 from flobject_scale.export.clip_options import ClipOptions
 from flobject_scale.export.funnel import Funnel
 from flobject_scale.export.ranking import Ranking
+from flobject_scale.export.sampling import sample_of
+from flobject_scale.export.scenes import scene_vectors
 from flobject_scale.export.selection import Selection, bounds_of
+from flobject_scale.export.splitting import Split
 from flobject_scale.settings import Access
 from flobject_scale.shots.choosing import Shot, ShotChooser, Span, sorted_shots
 from flobject_scale.shots.table import SHOTS, stored_shots
@@ -60,7 +63,29 @@ def choose_clips(
     if options.per_source:
         keep = partial(ranking.best_of_each, "source_id", options.per_source)
         funnel.narrow(f"--per-source {options.per_source}", keep)
+    seed = int(options.seed or 0)
+    if options.shares:
+        _split(funnel, catalogue, options.shares, seed)
+    if options.sample:
+        _sample(funnel, catalogue, options.sample, options.shares, seed, options.balance)
     return funnel
+
+
+def _split(funnel: Funnel, catalogue: Catalogue, shares: dict[str, float], seed: int) -> None:
+    """Give the clips the column `split`, and remove those that would put some footage on two sides."""
+    split = Split.of_store(catalogue, shares, seed)
+    funnel.side_names = list(shares)
+    funnel.narrow("--split: sources that tie two sides", split.without_clashes)
+    funnel.narrow("--split: intros that another side keeps", split.without_intros)
+
+
+def _sample(
+    funnel: Funnel, catalogue: Catalogue, count: int, shares: dict[str, float], seed: int, balance: bool
+) -> None:
+    """Keep `count` of the clips, at random or evenly over scenes and sources."""
+    name = f"--sample {count} --balance" if balance else f"--sample {count}"
+    vectors_of = partial(scene_vectors, catalogue) if balance else None
+    funnel.narrow(name, lambda clips: sample_of(clips, count, shares, seed, vectors_of))
 
 
 def _footage(catalogue: Catalogue, selection: Selection, chooser: ShotChooser, options: ClipOptions) -> Funnel:

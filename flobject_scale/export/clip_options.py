@@ -1,11 +1,14 @@
 """The options of an export of clips, beside its filters."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 from flobject_scale.arguments import require_at_least
 from flobject_scale.errors import UsageError
+from flobject_scale.export.shares import shares_in
 
 SHORTEST_WINDOW = 0.04  # seconds, for a stride too
 
@@ -20,6 +23,10 @@ class ClipOptions:
     per_shot: int | None = None
     per_source: int | None = None
     rank_by: str | None = None
+    split: str | Mapping[str, float] | None = None
+    sample: int | None = None
+    balance: bool = False
+    seed: int | None = None
     size: str | int | None = None
     fit: Literal["crop", "pad"] | None = None
     fps: float | None = None
@@ -36,11 +43,29 @@ class ClipOptions:
             raise UsageError("--stride is for --window")
         if self.rank_by is not None and not (self.per_shot or self.per_source):
             raise UsageError("--rank-by says which clips --per-shot or --per-source keeps; give one of those")
+        self._check_random_choices()
+
+    def _check_random_choices(self) -> None:
+        for name in ("sample", "seed"):
+            if not isinstance(getattr(self, name), Integral | None):
+                raise UsageError(f"--{name} cannot be {getattr(self, name)!r}; give a whole number")
+        if self.sample is not None:
+            require_at_least(1, sample=self.sample)
+        if self.balance and self.sample is None:
+            raise UsageError("--balance says which clips --sample keeps; give --sample N")
+        if not self.shares and self.sample is None and self.seed is not None:
+            raise UsageError("--seed is for --split and --sample")
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each side of the split with its share. It is empty if there is no split."""
+        return {} if self.split is None else shares_in(self.split)
 
     @property
     def choices(self) -> dict[str, object]:
         """The options that make another selection. The others only change how a selection's clips are written."""
-        return {name: getattr(self, name) for name in ("window", "stride", "per_shot", "per_source", "rank_by")}
+        names = ("window", "stride", "per_shot", "per_source", "rank_by", "split", "sample", "balance")
+        return {name: getattr(self, name) for name in names} | {"seed": self.seed or None}
 
     @property
     def clip_settings(self) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """Counting what each step of an export's choice removes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,16 @@ EXAMPLES = 8  # of the clips that a step removes
 
 
 @dataclass(frozen=True)
+class Side:
+    """What one side of a split has."""
+
+    name: str
+    clips: int
+    hours: float
+    sources: int
+
+
+@dataclass(frozen=True)
 class Step:
     """A filter or another option, with what it removes from the clips that reach it, and what it leaves."""
 
@@ -21,6 +31,7 @@ class Step:
     removed_hours: float
     clips: int
     hours: float
+    sides: tuple[Side, ...] = ()  # once the clips are split
 
 
 class Funnel:
@@ -29,6 +40,7 @@ class Funnel:
     def __init__(self, name: str, clips: pa.Table) -> None:
         self.steps: list[Step] = []
         self.rejected: dict[str, pa.Table] = {}
+        self.side_names: Sequence[str] = ()  # set by the step that adds the column `split`
         self.replace(name, clips)
 
     def replace(self, name: str, clips: pa.Table) -> None:
@@ -45,13 +57,19 @@ class Funnel:
             self.rejected[name] = self.clips.take(evenly_spread(removed, EXAMPLES))
         self.clips = kept.drop_columns("number")
         hours = _hours(kept)
-        self.steps.append(Step(name, len(removed), round(self.steps[-1].hours - hours, 6), len(kept), hours))
+        sides = tuple(_side_of(kept, side) for side in self.side_names)
+        self.steps.append(Step(name, len(removed), round(self.steps[-1].hours - hours, 6), len(kept), hours, sides))
 
 
 def evenly_spread(items: np.ndarray, count: int) -> np.ndarray:
     """Return up to `count` of the items, from the middles of equal stretches."""
     count = min(count, len(items))
     return items[((np.arange(count) + 0.5) * len(items) / max(count, 1)).astype(int)]
+
+
+def _side_of(clips: pa.Table, name: str) -> Side:
+    clips = clips.select(["source_id", "start", "end", "split"]).filter(pc.field("split") == name)
+    return Side(name, len(clips), _hours(clips), pc.count_distinct(clips["source_id"]).as_py())
 
 
 def _hours(clips: pa.Table) -> float:

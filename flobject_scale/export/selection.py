@@ -16,6 +16,7 @@ from flobject_scale.shots.expression import normalised
 _PATHS = ("sources", "like")
 _EXPRESSIONS = ("where", "rank_by")
 _GIVEN = "given"  # the key of all spans that callers list themselves; that selection only grows
+_SPLIT = "split"  # the key of every split, so that two never mix in one folder
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Selection:
 
     def key_with(self, filters: Filters, options: ClipOptions) -> str:
         """Return what identifies this choice of clips in a folder, where it replaces what it chose before."""
+        if options.shares:
+            return _SPLIT
         if self.options is None:
             return _GIVEN
         given = _normalised(self.options) | _normalised(filters) | _normalised(options.choices)

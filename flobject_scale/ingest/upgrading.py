@@ -77,7 +77,7 @@ def upgrade(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], repl
         elif already_stored:
             successors[old.source_id] = already_stored.named((*already_stored.names, *old.names))
         else:
-            successors[old.source_id] = new.named(old.names)
+            successors[old.source_id] = new.named(old.names).in_place_of(old)
         if already_stored or old.source_id not in successors:
             unwanted.append(new)
     replaced = [stored[source_id] for source_id in successors]

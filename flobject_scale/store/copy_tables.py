@@ -16,9 +16,13 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import serials_of
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.legacy.rows import converted_pairs, with_all_columns
+from flobject_scale.store.log import State
+from flobject_scale.store.span_sets import SpanSet
 
 LOOKUPS = 32  # of sources' files, at once
 RECIPE = "2"  # the version of the code that links and compares
+COMPARED = "compared until"  # a note on the file of pairs
+FRESH = "fresh links"  # a count that a file of links has until the pairs have been brought up to date
 
 # The other side's time is `offset` plus `speed` times `a`'s. `view` is the 2 x 3 map from its frame to `a`'s.
 _ALIGNMENT = [("offset", pa.float64()), ("speed", pa.float64()), ("view", pa.list_(pa.float64()))]
@@ -60,7 +64,6 @@ DUPLICATES = pa.schema(
     ]
 )
 
-_SOURCE_SECONDS = 1e7  # that each source gets on a shared time axis, which is more than any video has
 _SLACK = 0.1  # seconds by which a repeat starts early. A still's, which has no times, lasts this long
 _FRAME_SECONDS = 0.02  # that one frame counts as
 
@@ -85,6 +88,12 @@ def comparisons_in(catalogue: Catalogue) -> list[pa.Table]:
     return folder.map_reads(partial(tables.read, folder), catalogue.state.of_kind("comparisons"))
 
 
+def compared_until(state: State) -> int:
+    """Return the next shard's serial at the time that `duplicates` last finished, or 0 if that is not known."""
+    file = state.newest("duplicates")
+    return int(file.notes.get(COMPARED) or 0) if file else 0
+
+
 def stored_pairs(catalogue: Catalogue) -> pa.Table:
     """Return the pairs that `duplicates` last found, or an empty table if it has not run."""
     file = catalogue.state.newest("duplicates")
@@ -100,29 +109,14 @@ def _read_pairs(folder: Folder, file: File) -> pa.Table:
 
 
 class Repeats:
-    """The spans of sources that a better source has too. It tells how much of any given span is repeated.
-
-    All sources lie on one time axis, each at its own offset. The cumulative repeated time along that axis is piecewise
-    linear, so two interpolations give the repeated time within any span.
-    """
+    """The spans of sources that a better source has too. It tells how much of any given span is repeated."""
 
     def __init__(self, pairs: pa.Table) -> None:
-        """Build the cumulative repeated seconds from pairs of duplicates, in which side `b` is the repeat.
-
-        All sources are laid end to end on one time axis. Each repeat starts a little early there, and a still, which
-        has no times, gets a short span around 0. Overlapping repeats are merged.
-        """
-        self._source_ids, numbers = np.unique(pairs["b_id"].to_numpy().astype("S32"), return_inverse=True)
-        offsets = _SOURCE_SECONDS * numbers
+        """Take side `b` of each pair as a repeat. It starts a little early, and a still gets a short span around 0."""
         is_still = pairs["b_end"].is_null().to_numpy()
-        starts = pairs["b_start"].fill_null(0).to_numpy() + offsets - _SLACK
-        ends = pairs["b_end"].fill_null(0).to_numpy() + offsets + np.where(is_still, _SLACK, 0)
-        spans = _union(starts, ends)
-        # The total grows by nothing up to a span's start, and by the span's length up to its end.
-        growth = np.column_stack([np.zeros(len(spans)), spans[:, 1] - spans[:, 0]])
-        # A point before all spans keeps the arrays from being empty.
-        self._times = np.append(-1, spans.ravel())
-        self._cumulative = np.append(0, np.cumsum(growth.ravel()))
+        starts = pairs["b_start"].fill_null(0).to_numpy() - _SLACK
+        ends = pairs["b_end"].fill_null(0).to_numpy() + np.where(is_still, _SLACK, 0)
+        self._spans = SpanSet(pairs["b_id"].to_numpy().astype("S32"), starts, ends)
 
     @classmethod
     def of(cls, catalogue: Catalogue, among: Collection[str] | None = None) -> "Repeats":
@@ -154,31 +148,9 @@ class Repeats:
         return self.share(source_ids, times, times + _FRAME_SECONDS) > 0.5
 
     def share(self, source_ids: Sequence[str] | np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Return the share, from 0 to 1, of each of n spans that is repeated. Times are in seconds.
-
-        A source's times are shifted to its own stretch of the axis that all sources share. The cumulative repeated
-        seconds are then read off at each span's start and end.
-        """
-        ids = np.asarray(source_ids).astype("S32")
-        if not len(self._source_ids):
-            return np.zeros(len(ids))
-        numbers = np.searchsorted(self._source_ids, ids).clip(max=len(self._source_ids) - 1)
-        has_repeats = self._source_ids[numbers] == ids
-        offsets = _SOURCE_SECONDS * numbers
-        until_start = np.interp(starts + offsets, self._times, self._cumulative)
-        until_end = np.interp(ends + offsets, self._times, self._cumulative)
-        return np.where(has_repeats, until_end - until_start, 0) / np.maximum(ends - starts, 1e-3)
-
-
-def _union(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Merge intervals that overlap. Returns the (n, 2) starts and ends of the disjoint ones, in order."""
-    order = np.argsort(starts)
-    starts = starts[order]
-    reach = np.maximum.accumulate(ends[order])  # the latest end so far
-    is_first = np.ones(len(starts), bool)
-    is_first[1:] = starts[1:] > reach[:-1]
-    is_last = np.roll(is_first, -1)
-    return np.column_stack([starts[is_first], reach[is_last]])
+        """Return the share, from 0 to 1, of each of n spans that is repeated. Times are in seconds."""
+        seconds = self._spans.seconds_in(np.asarray(source_ids).astype("S32"), starts, ends)
+        return seconds / np.maximum(ends - starts, 1e-3)
 
 
 def _pairs_file(catalogue: Catalogue) -> File:

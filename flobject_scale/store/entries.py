@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from flobject_scale.media.pieces import PIECE_SECONDS
+from flobject_scale.store.digests import head_of
 from flobject_scale.store.folder import Blob
 from flobject_scale.store.pages import CatalogueRow
 
@@ -72,6 +73,8 @@ class Source(CatalogueRow, frozen=True):
     moving: int = 0
     pieces: int = 0  # 0 if it could not be opened
     receipts: tuple[Receipt, ...] = ()
+    arrival: int | None = None  # the serial up to which `duplicates` had compared when it came; None counts as 0
+    family: str | None = None  # see `family_key`
 
     def tally(self) -> Mapping[str, int]:
         """Return what this source adds to the running totals of the sources table, by the name of each total.
@@ -104,6 +107,15 @@ class Source(CatalogueRow, frozen=True):
         in_order = tuple(by_piece[piece] for piece in sorted(by_piece))
         oldest_extractor = min((receipt.extractor for receipt in in_order), default=self.extractor)
         return self.model_copy(update={"receipts": in_order, "extractor": oldest_extractor, **summed(in_order)})
+
+    @property
+    def family_key(self) -> str:
+        """What a split hashes to find its side: the key of the family that it has joined, or else its own."""
+        return self.family or head_of(self.content)
+
+    def in_place_of(self, old: "Source") -> Self:
+        """Return a copy with the arrival and family of an earlier extraction of the same file."""
+        return self.model_copy(update={"arrival": old.arrival or 0, "family": old.family})
 
     @property
     def serials(self) -> set[int]:

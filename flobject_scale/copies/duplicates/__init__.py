@@ -5,4 +5,5 @@
 3. `measuring` decodes likely whole copies side by side, and `losses` says what each file lacks.
 4. `keeping` groups the whole copies, and picks the file of each group that lacks nothing.
 5. `spans` and `pairs` turn links and comparisons into the table of pairs, which `updating` saves and `listing` reads.
+6. `families` gives each new video the family that a split goes by, and `intros` says which pairs make no tie.
 """

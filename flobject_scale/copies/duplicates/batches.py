@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.copies.duplicates.evidence import Row, preferred_names
+from flobject_scale.copies.duplicates.graphs import components
 from flobject_scale.copies.duplicates.spans import Pair
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import COMPARISONS, LINKS, comparisons_in, link_files, links_in
@@ -81,11 +82,8 @@ def _positions_of_sides(pairs: pa.Table, ids: pa.Array) -> np.ndarray:
 
 def _batch_numbers(edges: np.ndarray, row_counts: np.ndarray) -> np.ndarray:
     """Return the batch of each of n sources, from the (m, 2) pairs that must share one, and the (n,) rows of each."""
-    from scipy.sparse import coo_array, csgraph
-
-    graph = coo_array((np.ones(len(edges), bool), tuple(edges.T)), shape=(len(row_counts),) * 2)
-    _, components = csgraph.connected_components(graph, directed=False)
-    sizes = np.bincount(components, row_counts)
+    connected = components(len(row_counts), edges)
+    sizes = np.bincount(connected, row_counts)
     rows_before = np.cumsum(sizes) - sizes
     _, batch_of_component = np.unique(rows_before // _ROWS_A_BATCH, return_inverse=True)
-    return batch_of_component[components]
+    return batch_of_component[connected]

@@ -8,8 +8,9 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
+from flobject_scale.copies.duplicates.families import record_families
 from flobject_scale.copies.duplicates.linking import links_of
-from flobject_scale.copies.duplicates.updating import FRESH, update_all_pairs, update_new_pairs
+from flobject_scale.copies.duplicates.updating import update_all_pairs, update_new_pairs
 from flobject_scale.copies.matching.footage import COLUMNS
 from flobject_scale.encoders.encoding import stored_arrays
 from flobject_scale.search.searcher import Searcher, searcher_for
@@ -18,7 +19,7 @@ from flobject_scale.stages.filling import due_shards, fill
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
-from flobject_scale.store.copy_tables import LINKS, RECIPE
+from flobject_scale.store.copy_tables import FRESH, LINKS, RECIPE
 from flobject_scale.store.entries import Shard, Source, source_id_of
 from flobject_scale.store.folder import File, Folder
 
@@ -90,6 +91,7 @@ def find_duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
         update_new_pairs(work)
     else:
         update_all_pairs(work, prefer)
+    record_families(work)
 
 
 def _report_unreadable_videos(work: Work, start: int, stop: int) -> None:

@@ -15,11 +15,9 @@ from flobject_scale.stages.table import Context
 from flobject_scale.stages.table_files import delete_rows, put_rows
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
-from flobject_scale.store.copy_tables import DUPLICATES, RECIPE, link_files, links_in, stored_pairs
+from flobject_scale.store.copy_tables import DUPLICATES, FRESH, RECIPE, link_files, links_in, stored_pairs
 from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import File
-
-FRESH = "fresh links"  # a count that a file of links has until the pairs have been brought up to date
 
 _SIDES = ["a_id", "b_id"]
 
@@ -131,6 +129,7 @@ def _save(work: Work, pairs: pa.Table, prefer: Sequence[str], *, is_settled: boo
     """
     notes = {"repeats": _digest_of_repeats(pairs), "prefer": json.dumps(list(prefer)), "settled": int(is_settled)}
     old = work.state.newest("duplicates")
+    notes = (old.notes if old else {}) | notes  # `record_families` keeps a note there too
     is_unchanged = old and old.recipe == RECIPE and old.notes == notes and stored_pairs(work.catalogue).equals(pairs)
     # Listing a file of links again without its `FRESH` count marks it as taken in.
     taken_in = [file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in _fresh_link_files(work)]

@@ -12,6 +12,7 @@ from flobject_scale.ingest.identity.versions import failure_outcome, reason_to_k
 from flobject_scale.ingest.listing.gone import absent
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.stages.work import Work
+from flobject_scale.store.copy_tables import compared_until
 from flobject_scale.store.digests import first_file
 from flobject_scale.store.entries import Name, Shard, Source
 
@@ -129,10 +130,27 @@ def reassign(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], rep
 def commit_sources(work: Work, shards: list[Shard], sources: Sequence[Source], names: list[Name]) -> list[Name]:
     """Commit new shards and sources, with the rows of their names and contents. Returns the rows of those names."""
     next_serial = max((shard.span[1] for shard in shards), default=work.serial)
+    sources = _with_arrivals(work, sources)
     contents, outdated = work.catalogue.contents_of(sources)
     names_of_sources = work.catalogue.names_of(sources, names)
     work.commit(put=[*shards, *sources, *names, *names_of_sources, *contents], delete=outdated, serial=next_serial)
     return names_of_sources
+
+
+def _with_arrivals(work: Work, sources: Sequence[Source]) -> Sequence[Source]:
+    """Mark the sources that get their first frames as later than all that `duplicates` has compared."""
+    arrival = compared_until(work.state)
+    if not arrival:
+        return sources
+    stored = work.catalogue.sources.get_existing(source.source_id for source in sources)
+
+    def marked(source: Source) -> Source:
+        old = stored.get(source.source_id)
+        if old and old.frames:
+            return source.in_place_of(old)
+        return source.model_copy(update={"arrival": arrival}) if source.frames and source.arrival is None else source
+
+    return list(map(marked, sources))
 
 
 def _split_updates(
