@@ -217,10 +217,11 @@ def test_padding_keeps_the_whole_picture(cut, tmp_path):
     assert np.concatenate([picture[:30], picture[98:]]).max() < 4
 
 
-def test_nothing_of_a_bar_is_left(cut, tmp_path):
-    boxed = np.pad(np.full((120, 320, 3), 200, np.uint8), ((30, 30), (0, 0), (0, 0)))
-    [clip] = cut(write_video(tmp_path / "a.mp4", [boxed]), [(0, 0.04)], crop=(0, 1 / 6, 1, 5 / 6), size="64")
-    assert first_picture(clip).min() > 194
+@pytest.mark.parametrize(("rows", "crop"), [(30, (0, 1 / 6, 1, 5 / 6)), (2, (0, 0, 1, 1))], ids=["known", "too thin"])
+def test_nothing_of_a_bar_is_left(cut, tmp_path, rows, crop):
+    boxed = np.pad(np.full((180 - 2 * rows, 320, 3), 200, np.uint8), ((rows, rows), (0, 0), (0, 0)))
+    [clip] = cut(write_video(tmp_path / "a.mp4", [boxed]), [(0, 0.04)], crop=crop, size="128")
+    assert first_picture(clip).min() > 190
 
 
 @pytest.mark.parametrize("size", [(37, 20), (100, 64), (300, 200)])

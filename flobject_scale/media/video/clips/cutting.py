@@ -3,7 +3,8 @@
 1. A clip that keeps its source's size and frames is copied, if its packets stand alone (`copying`).
 2. The others are divided into runs (`runs`), and each run is decoded once (`decoding`).
 3. With a size, the frames that any of its clips needs get that size (`shaping`).
-4. Each clip chooses its frames (`timing`), and is encoded (`encoding`) and written with its sound (`muxing`).
+4. Each clip chooses its frames (`timing`), and loses any thin dark lines (`edges`) if it is cropped to its size.
+5. It is encoded (`encoding`), and written with its sound (`muxing`).
 
 A clip's bytes do not depend on the other clips, or on the number of cores.
 """
@@ -33,6 +34,7 @@ from flobject_scale.media.video.clips.decoding import (
     track_of,
 )
 from flobject_scale.media.video.clips.deinterlacing import deinterlaced
+from flobject_scale.media.video.clips.edges import without_dark_edges
 from flobject_scale.media.video.clips.encoding import encoded_packets
 from flobject_scale.media.video.clips.muxing import nominal_rate, write_mp4
 from flobject_scale.media.video.clips.runs import runs_of
@@ -123,6 +125,8 @@ class _Cutter:
         if not first:
             return f"it has no frame at {clip.start:.2f} s"
         schedule = scheduled(deinterlaced(chain([first], frames)), clip, reader.piece, fps)
+        if self.settings.size and self.settings.fit == "crop":
+            schedule = schedule._replace(frames=without_dark_edges(schedule.frames))
         shape = pixel_shape or pixel_shape_at(reader, schedule.start)
         rate = exact_rate(fps) if fps else nominal_rate(reader.piece)
         pictures = partial(encoded_packets, schedule, rate, shape, self.settings)

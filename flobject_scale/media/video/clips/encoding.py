@@ -10,7 +10,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from flobject_scale.media.colour import BT709, HDR
-from flobject_scale.media.video.clips.timing import Schedule
+from flobject_scale.media.video.clips.timing import Schedule, Stamped
 from flobject_scale.media.video.filtering import filtered
 from flobject_scale.media.video.render import Renderer, has_alpha, orientation, settle_matrix
 from flobject_scale.settings import Clips
@@ -27,7 +27,7 @@ def encoded_packets(
     first = next(schedule.frames)
     # With its AVX-512 code for rate control, x264 gives other bytes from one run to the next.
     options = {"crf": str(settings.crf), "preset": settings.preset, "x264-params": "cpu-independent=1"}
-    encoder = _PictureEncoder(out.add_stream("libx264", rate, options), first[0], pixel_shape, schedule.tick)
+    encoder = _PictureEncoder(out.add_stream("libx264", rate, options), first.frame, pixel_shape, schedule.tick)
     return encoder.packets(chain([first], schedule.frames))
 
 
@@ -59,8 +59,8 @@ class _PictureEncoder:
         context.color_trc = BT709 if self._goes_through_rgb else first.color_trc
         context.color_range = ColorRange.MPEG
 
-    def packets(self, frames: Iterator[tuple[av.VideoFrame, int, int]]) -> Iterator[av.Packet]:
-        """Encode frames, each of which comes with its timestamp and duration, and yield their packets."""
+    def packets(self, frames: Iterator[Stamped]) -> Iterator[av.Packet]:
+        """Encode frames, and yield their packets."""
         previous = None
         for frame, pts, duration in frames:
             if frame is not previous:

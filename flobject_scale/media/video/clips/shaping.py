@@ -22,7 +22,7 @@ from flobject_scale.media.video.render import (
 from flobject_scale.media.video.shrinking import values_of
 from flobject_scale.vision.picture import Box
 
-_BLACK = (16, 128, 128)  # Y, Cb and Cr, in limited range
+BLACK = (16, 128, 128)  # Y, Cb and Cr, in limited range
 _LIMITED_STEPS = (219, 224, 224)
 _OVERSAMPLING = 2  # a frame that goes through RGB does so at this many times the size that it will have
 
@@ -65,9 +65,9 @@ class Shaper:
             part = _upright_part(source, placement.box, (width, height), turn)
             if is_full_range(frame):
                 gain = _LIMITED_STEPS[number] / 255
-                part = cv2.convertScaleAbs(part, alpha=gain, beta=128 * (1 - gain) if number else _BLACK[0])
+                part = cv2.convertScaleAbs(part, alpha=gain, beta=128 * (1 - gain) if number else BLACK[0])
             values = values_of(target)
-            values[:] = _BLACK[number]
+            values[:] = BLACK[number]
             values[top : top + height, left : left + width] = part
         shaped.colorspace = frame.colorspace
         shaped.color_primaries = frame.color_primaries

@@ -26,13 +26,21 @@ class Shown(NamedTuple):
     until: float
 
 
+class Stamped(NamedTuple):
+    """A frame of a clip, with its timestamp and duration in the clip's ticks."""
+
+    frame: av.VideoFrame
+    pts: int
+    duration: int
+
+
 class Schedule(NamedTuple):
     """A clip's frames, and the span of the source that they and its sound cover."""
 
     start: float
     end: float
     tick: Fraction  # seconds
-    frames: Iterator[tuple[av.VideoFrame, int, int]]  # each with its timestamp and duration, in ticks
+    frames: Iterator[Stamped]
 
 
 class Demand:
@@ -83,7 +91,7 @@ def _moments(clip: Clip, fps: float) -> list[float]:
     return [min(clip.start + number / fps + ROUNDING_SECONDS, last) for number in range(max(round(seconds * fps), 1))]
 
 
-def _at_moments(frames: Iterator[Shown], moments: list[float]) -> Iterator[tuple[av.VideoFrame, int, int]]:
+def _at_moments(frames: Iterator[Shown], moments: list[float]) -> Iterator[Stamped]:
     """Yield the frame that is showing at each moment, for one tick each."""
     shown = None
     for number, moment in enumerate(moments):
@@ -91,7 +99,7 @@ def _at_moments(frames: Iterator[Shown], moments: list[float]) -> Iterator[tuple
             shown = next((later for later in frames if later.until > moment), None)
         if not shown or shown.time > moment:
             raise BadInputError(f"it has no frame at {moment:.2f} s: it is damaged there, or ends early")
-        yield shown.frame, number, 1
+        yield Stamped(shown.frame, number, 1)
 
 
 def _at_own_times(frames: Iterator[Shown], clip: Clip, step: float) -> Schedule:
@@ -114,11 +122,11 @@ def _at_own_times(frames: Iterator[Shown], clip: Clip, step: float) -> Schedule:
     def ticks(time: float) -> int:
         return max(round((time - start) / _TICK), 0)
 
-    def stamped() -> Iterator[tuple[av.VideoFrame, int, int]]:
+    def stamped() -> Iterator[Stamped]:
         for shown, following in pairwise(chain([first], takewhile(is_inside, frames), [None])):
             assert shown
             until = following.time if following else min(shown.until + step, end)
-            yield shown.frame, ticks(shown.time), max(ticks(until) - ticks(shown.time), 1)
+            yield Stamped(shown.frame, ticks(shown.time), max(ticks(until) - ticks(shown.time), 1))
 
     return Schedule(start, end, _TICK, stamped())
 
