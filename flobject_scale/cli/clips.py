@@ -129,11 +129,8 @@ def clips(
 
     if dry_run or not out:
         steps = funnel_of(store, selection, clip_filters, how).steps
-        show(
-            {"steps": list(map(asdict, steps))},
-            [*_step_lines(steps), *side_lines(steps[-1].sides, how.shares)],
-            as_json,
-        )
+        lines = [*_step_lines(steps), *side_lines(steps[-1].sides, how.shares)]
+        show({"steps": list(map(asdict, steps))}, lines, as_json)
         return
     exported = export_selection(store, out, selection, clip_filters, how)
     lines = [*exported.summary(out), *side_lines(exported.steps[-1].sides, how.shares)]
