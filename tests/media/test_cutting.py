@@ -126,6 +126,15 @@ def test_a_window_in_the_middle_of_a_slide_starts_with_it(sources, cut):
     assert [av.open(str(clip)).duration / av.time_base for clip in clips] == [3, 2]
 
 
+@pytest.mark.parametrize("settings", [{"size": "64x32"}, {"copy_packets": False}], ids=str)
+def test_a_clip_that_starts_or_ends_with_a_slide_has_its_length(cut, tmp_path, settings):
+    times = [0, *(2 + np.arange(9) / 25), 5, 9]
+    source = write_video(tmp_path / "a.mp4", [scenery(0)] * len(times), times=times)
+    spans = [(0, 2.2), (1, 2.32), (2, 4), (2.04, 4), (2.08, 4), (2.12, 4), (1, 6), (2, 8)]
+    lengths = [av.open(str(clip)).duration / av.time_base for clip in cut(source, spans, **settings)]
+    assert lengths == pytest.approx([end - start for start, end in spans], abs=0.002)
+
+
 @pytest.mark.parametrize("settings", [{"fps": 10, "size": "64x32"}, {"size": "640x360"}, {}])
 def test_a_clips_bytes_depend_neither_on_its_neighbours_nor_on_the_cores(sources, cut, settings):
     spans = [(0.5, 1), (0.7, 1.2), (1.3, 1.8)]

@@ -1,5 +1,6 @@
 """Encoding a clip's frames with x264, upright and at the size and in the colours of the first."""
 
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain
@@ -18,6 +19,7 @@ from flobject_scale.settings import Clips
 # x264's bytes depend on its number of threads. So that follows from the picture's size, and not from the machine.
 _THREADS = 4
 _LEAST_THREADED_PIXELS = 200_000
+_MOST_DELAYED = 2  # frames that x264 decodes before it shows the first
 
 
 def encoded_packets(
@@ -28,7 +30,18 @@ def encoded_packets(
     # With its AVX-512 code for rate control, x264 gives other bytes from one run to the next.
     options = {"crf": str(settings.crf), "preset": settings.preset, "x264-params": "cpu-independent=1"}
     encoder = _PictureEncoder(out.add_stream("libx264", rate, options), first.frame, pixel_shape, schedule.tick)
-    return encoder.packets(chain([first], schedule.frames))
+    return _with_short_delay(encoder.packets(chain([first], schedule.frames)), math.ceil(1 / rate / schedule.tick))
+
+
+def _with_short_delay(packets: Iterator[av.Packet], usual_step: int) -> Iterator[av.Packet]:
+    """Yield x264's packets, of which the first are decoded no more than a usual frame's ticks apart.
+
+    x264 starts decoding as early as its first frames last, which after a slide would add to the track's length.
+    """
+    for number, packet in enumerate(packets):
+        if number < _MOST_DELAYED and packet.dts is not None:
+            packet.dts = max(packet.dts, (number - _MOST_DELAYED) * usual_step)
+        yield packet
 
 
 class _PictureEncoder:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, timedelta
 from fractions import Fraction
+from itertools import chain, pairwise
 
 import av
 from av.container import OutputContainer
@@ -36,7 +37,7 @@ def write_mp4(
     frames = 0
     with writing_to(path), av.open(path, "w", "mp4", container_options={"movflags": "faststart"}) as out:
         out.metadata.update(_tags(sound.piece, track, sound.bounds[0], fps))
-        tracks = [pictures(out)]
+        tracks = [_lasting(pictures(out), seconds)]
         if track and track.has_sound:
             tracks.append(sound_packets(sound, seconds, out))
         picture = out.streams.video[0]
@@ -45,6 +46,25 @@ def write_mp4(
             frames += packet.stream is picture
             out.mux(packet)
         return ClipFacts(frames, picture.codec_context.width, picture.codec_context.height, bool(out.streams.audio))
+
+
+def _lasting(packets: Iterator[av.Packet], seconds: float) -> Iterator[av.Packet]:
+    """Yield a picture track's packets, with the last one timed so that the track lasts so many seconds.
+
+    An MP4 stores the steps between decoding times, and only the last packet's duration. Where frames are reordered, a
+    slide at the end of a clip would otherwise lose its time.
+    """
+    first_dts = None
+    for packet, following in pairwise(chain(packets, [None])):
+        assert packet is not None
+        assert packet.pts is not None
+        assert packet.dts is not None
+        if first_dts is None:
+            first_dts = packet.dts
+        if following is None:
+            packet.dts = max(packet.dts, packet.pts + first_dts)  # or it would be shown beyond the end
+            packet.duration = max(round(seconds / packet.time_base) - (packet.dts - first_dts), 1)
+        yield packet
 
 
 def _decoding_time(packet: av.Packet) -> float:

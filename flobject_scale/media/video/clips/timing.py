@@ -125,7 +125,7 @@ def _at_own_times(frames: Iterator[Shown], clip: Clip, step: float) -> Schedule:
     def stamped() -> Iterator[Stamped]:
         for shown, following in pairwise(chain([first], takewhile(is_inside, frames), [None])):
             assert shown
-            until = following.time if following else min(shown.until + step, end)
+            until = following.time if following else end
             yield Stamped(shown.frame, ticks(shown.time), max(ticks(until) - ticks(shown.time), 1))
 
     return Schedule(start, end, _TICK, stamped())
