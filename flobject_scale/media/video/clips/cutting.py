@@ -60,10 +60,11 @@ def write_clips(
 ) -> list[Outcome]:
     """Write clips of one video, and return each one's outcome. `open_file` gives a new handle of the video."""
     cores = min(clip.threads for clip in clips) or cv2.getNumberOfCPUs()
-    cutter = _Cutter(open_file, pieces, settings, on_frame, _DECODER_THREADS if cores > 1 else 1)
+    is_shaped = bool(settings.size or settings.fps)  # if not, encoding is nine tenths of the work
+    cutter = _Cutter(open_file, pieces, settings, on_frame, _DECODER_THREADS if is_shaped and cores > 1 else 1)
     outcomes: dict[str, Outcome] = {}  # by path
     with ThreadPoolExecutor(min(cores, _MOST_RUNS_AT_ONCE)) as threads:
-        if settings.copy_packets and not (settings.size or settings.fps):
+        if settings.copy_packets and not is_shaped:
             copies = zip(clips, threads.map(cutter.copy, clips), strict=True)
             outcomes = {clip.path: facts for clip, facts in copies if facts}
         left = sorted(clip for clip in clips if clip.path not in outcomes)

@@ -17,7 +17,7 @@ from flobject_scale.media.video.render import Renderer, has_alpha, orientation, 
 from flobject_scale.settings import Clips
 
 # x264's bytes depend on its number of threads. So that follows from the picture's size, and not from the machine.
-_THREADS = 4
+_THREADS = 3
 _LEAST_THREADED_PIXELS = 200_000
 _MOST_DELAYED = 2  # frames that x264 decodes before it shows the first
 
