@@ -5,6 +5,7 @@ fonts in `FAMILIES`.
 """
 
 import re
+from collections import deque
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -21,8 +22,10 @@ from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import resized, scaled, working_size
 from flobject_scale.vision.text import STRIDES, network_input
 
-STEPS = sized(15000, 3)
-BATCH = 24
+STEPS = sized(16000, 3)
+BATCH = 22  # new examples a step
+REPEATS = 4  # and earlier ones without text, which looked most like it
+UNSURE = (25, 110)  # of 255. A cell that a line covers by this much may count as either
 HEIGHT, WIDTH = 112, 176  # of an example
 SIDES = (2, 3, 3, 3, 3)  # of each layer's filters
 CHANNELS = (20, 16, 32, 48, 32, 32)
@@ -30,6 +33,7 @@ INPUT_SCALE = 64
 FONT_PIXELS = 40  # at which lines are drawn, before they are scaled
 FAMILIES = ("comic-neue", "dejavu", "freefont", "liberation", "open-sans", "roboto", "wqy")
 PHOTOGRAPHS = ("siftflow-lmo/images", "ecssd/images", "annotations/voc100", "camvid/train", "willow")
+VIDEOS = ("motion-masks/videos/[cds]*", "clips/people/[cdimo]*", "mot/*.mp4")
 WORDS = re.findall(r"[A-Za-z0-9][\w'.,:?!-]*", (Path(__file__).parents[1] / "docs/videos.md").read_text())
 COLOURS = [(255, 255, 255)] * 7 + [(255, 255, 0), (0, 0, 0)] * 2 + [(255, 0, 0), (0, 255, 0), (0, 255, 255)]
 
@@ -71,8 +75,9 @@ def backgrounds():
         [cv2.imread(str(path), cv2.IMREAD_COLOR_RGB) for path in sorted(data(name).rglob("*.jpg"))[: sized(None, 3)]]
         for name in PHOTOGRAPHS
     ]
-    videos = sorted(data("motion-masks/videos").iterdir())
-    sets.append([frame for video in videos for frame in islice(decoded(video), 0, 100, 10)])
+    for pattern in VIDEOS:
+        videos = sorted(data("").glob(pattern))[: sized(None, 1)]
+        sets.append([frame for video in videos for frame in islice(decoded(video), 0, 200, 12)])
     return [[resized(image, *working_size(*image.shape[1::-1], 256)) for image in images] for images in sets if images]
 
 
@@ -207,12 +212,18 @@ def main():
     network = new_network().to(memory_format=torch.channels_last)
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.02, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 8e-3, total_steps=STEPS, pct_start=0.1)
-    losses = []
+    losses, hard = [], deque(maxlen=3000)
     for step in range(1, STEPS + 1):
         examples = [example(random, sets, lines) for _ in range(BATCH)]
+        examples += [hard[random.integers(len(hard))] for _ in range(REPEATS) if hard]
         inputs, covered = (torch.from_numpy(np.stack(arrays)).float() for arrays in zip(*examples, strict=True))
-        logits = network((inputs.permute(0, 3, 1, 2) - 128) / INPUT_SCALE)[:, 0]
-        loss = nn.functional.binary_cross_entropy_with_logits(logits, covered / 255)
+        with torch.autocast("cpu"):
+            logits = network((inputs.permute(0, 3, 1, 2) - 128) / INPUT_SCALE)[:, 0].float()
+        is_text = covered > UNSURE[1]
+        is_sure = is_text | (covered < UNSURE[0])
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, is_text.float(), is_sure.float())
+        false_text = logits.detach().sigmoid().square().sum((1, 2)) * (covered.sum((1, 2)) == 0)
+        hard.append(examples[false_text[:BATCH].argmax()])
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

@@ -103,8 +103,8 @@ def _tile_energies(luma: np.ndarray, row_filter: np.ndarray) -> np.ndarray:
 
 
 def _deviation_from_parabola(path: np.ndarray) -> float:
-    """Return the root mean square distance of (n, 3) times and positions from the best steadily accelerating path."""
+    """Return the root mean square distance of a camera's path from the best steadily accelerating one."""
     powers = np.vander(path[:, 0], 3)
-    positions = path[:, 1:]
+    positions = path[:, 1:3]
     errors = positions - powers @ np.linalg.lstsq(powers, positions)[0]
     return float(np.sqrt(np.square(errors).sum(axis=1).mean()))

@@ -1,5 +1,6 @@
 """A look is what one stored frame shows: its speeds, quality and flags. Looks add up to a shot's or window's row."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -19,6 +20,7 @@ from flobject_scale.vision.picture import grey, halved
 
 _BATCH_FRAMES = 8  # that are decoded at a time
 _STATIC_CAMERA = 0.1  # pixels per 1/25 s
+_LEAST_DRIFT = 0.5  # pixels a second
 _BLACK = 24  # the brightest cell's level
 _FLAT = 6  # the most that a plain background varies between neighbouring pixels
 _STROKE = 64  # and the least that the edge of a letter does
@@ -38,7 +40,7 @@ _LEAST_TEXT = 0.003
 
 Look = dict[str, Any]
 
-_MEASURES = ("camera_motion", "object_motion", *quality.COLUMN_NAMES)  # the speeds are null without flow
+_MEASURES = ("camera_motion", "object_motion", "drift", *quality.COLUMN_NAMES)  # each is null if it is not known
 LOOK = pa.struct(
     [("time", pa.float64()), *((name, pa.float32()) for name in _MEASURES), ("flags", pa.list_(pa.string()))]
 )
@@ -60,7 +62,7 @@ def _looks_of_batch(rows: Sequence[dict[str, Any]]) -> Iterator[Look]:
         flags = _plain_flags(grey(frames.images[number]))
         flags += quality.flags_of(values, is_plain=row["blank"] or bool(flags))
         speeds = {"camera_motion": camera_speed, "object_motion": object_speed}
-        yield {"time": row["time"], "flags": flags} | speeds | values
+        yield {"time": row["time"], "flags": flags, "drift": _drift(frames.camera_paths[number])} | speeds | values
 
 
 def summary_of(looks: Sequence[Look], *, has_event: bool) -> dict[str, Any]:
@@ -72,7 +74,8 @@ def summary_of(looks: Sequence[Look], *, has_event: bool) -> dict[str, Any]:
     is_set = {flag: count > len(looks) / 2 for flag, count in counts.items()}
     is_set["text"] = counts["text"] > len(looks) / 3  # subtitles come and go
     is_set["static"] = is_static
-    is_set["rigid"] = not has_event and not is_static
+    # One pair of frames hardly shows a very slow pan or zoom. Such a shot is both static and rigid.
+    is_set["rigid"] = not has_event and (not is_static or (_mean(looks, "drift") or 0.0) > _LEAST_DRIFT)
     is_set["black"] = is_static and counts["black"] == len(looks)
     return {
         "motion": round(camera_motion + object_motion, 3),
@@ -115,6 +118,14 @@ def _speeds(row: dict[str, Any]) -> tuple[float, float] | None:
     elif row.get("movements") == []:  # what the flow shows is rain, a clock or noise
         object_speed = 0.0
     return to_nominal * float(camera_pixels.mean()), object_speed
+
+
+def _drift(path: np.ndarray | None) -> float | None:
+    """Return how far a camera's path ends from its start, in pixels at 240 lines, and by the second if it is longer."""
+    if path is None:
+        return None
+    seconds, *move = path[-1] - path[0]
+    return math.hypot(*move) / max(float(seconds), 1)
 
 
 def _lengths(vectors: np.ndarray) -> np.ndarray:

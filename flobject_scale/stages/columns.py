@@ -23,8 +23,8 @@ class Frames:
     frame_ids: list[str]
     sources: list[str]
     times: list[float | None]  # seconds into the video; None for a still
-    # The camera's path in the second around the frame, (n, 3): seconds from it, and the scene's shift right and down in
-    # pixels at 240 lines. None for a still or a key frame, and for an older extractor's frames.
+    # The camera's path in the second around the frame, (n, 4): seconds from it, and how far the scene moves right, down
+    # and outward, in pixels at 240 lines. None for a still or a key frame, and for an older extractor's frames.
     camera_paths: list["np.ndarray | None"] = field(default_factory=list)
 
     def __len__(self) -> int:

@@ -79,7 +79,7 @@ def decoded_frames(rows: Sequence[Row]) -> Frames:
         frame_ids=[row["frame_id"] for row in rows],
         sources=[row["source"] for row in rows],
         times=[row["time"] for row in rows],
-        camera_paths=[None if path is None else np.reshape(path, (-1, 3)) for path in paths],
+        camera_paths=[None if path is None else np.reshape(path, (-1, 4)) for path in paths],
     )
 
 

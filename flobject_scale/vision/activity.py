@@ -30,6 +30,7 @@ _MOST_CLUTTER = 150
 _BLIND = 3  # times the least threshold, above which things may go unseen
 _HOPELESS = 2.5  # times the least threshold. After a step with so much clutter, a few are not worth comparing
 _HOPELESS_STEPS = 3
+_LEAST_CAMERA_MOVE = 0.25  # pixels at 240 lines, between the compared pictures
 
 
 class Activity(NamedTuple):
@@ -72,19 +73,24 @@ def smoothed(luma: np.ndarray) -> np.ndarray:
     return cv2.GaussianBlur(luma, (3, 3), 0)
 
 
-def activity_in(pictures: Sequence[np.ndarray], step_seconds: float) -> Activity:
-    """Find the active cells of one shot's `smoothed` pictures, which are about `step_seconds` apart."""
+def activity_in(pictures: Sequence[np.ndarray], step_seconds: float, path: np.ndarray | None = None) -> Activity:
+    """Find the active cells of one shot's `smoothed` pictures, which are about `step_seconds` apart.
+
+    With their `camera_path`, even a pan or zoom that changes few edges is allowed for.
+    """
     count = len(pictures)
     height, width = pictures[0].shape
     if count < _LEAST_STEPS:
         return Activity(np.zeros((count, height // CELL_SIDE, width // CELL_SIDE), bool), np.ones(count, bool))
+    if path is None:
+        path = np.zeros((count, 3))
     scene = _scene_of(pictures[:: max(count // _SCENE_SAMPLES, 1)])
     lag = max(min(round(_LAG_SECONDS / step_seconds), count // 4), 1)
-    cells, is_blind = _activity(scene, pictures, lag, step_seconds, _THINGS)
+    cells, is_blind = _activity(scene, pictures, path, lag, step_seconds, _THINGS)
     slow_pictures = pictures[::lag]
     is_long_enough = (len(slow_pictures) - 2 * _SLOW_LAGS) * lag * step_seconds > _SLOW_THING.seconds
     if is_long_enough and lag > 1 and not is_blind.all():
-        slow_cells, _ = _activity(scene, slow_pictures, _SLOW_LAGS, lag * step_seconds, [_SLOW_THING])
+        slow_cells, _ = _activity(scene, slow_pictures, path[::lag], _SLOW_LAGS, lag * step_seconds, [_SLOW_THING])
         cells |= slow_cells.repeat(lag, axis=0)[:count]
     return Activity(cells, is_blind)
 
@@ -95,10 +101,15 @@ def _scene_of(pictures: Sequence[np.ndarray]) -> _Scene:
 
 
 def _activity(
-    scene: _Scene, pictures: Sequence[np.ndarray], lag: int, step_seconds: float, things: Sequence[_Thing]
+    scene: _Scene,
+    pictures: Sequence[np.ndarray],
+    path: np.ndarray,
+    lag: int,
+    step_seconds: float,
+    things: Sequence[_Thing],
 ) -> Activity:
     """Find the cells that differ from both `lag` steps before and after, and that move as one of the `things` does."""
-    levels, blocks = map(np.array, zip(*_changes(scene, pictures, lag), strict=True))
+    levels, blocks = map(np.array, zip(*_changes(scene, pictures, path, lag), strict=True))
     # Over the long lag, the seconds of any clock change without a pause.
     levels[:, clock_cells(levels, len(levels) * step_seconds, scene.least, anywhere=_SLOW_THING in things)] = 0
     cells = np.zeros((len(levels) - lag, *levels.shape[1:]), bool)
@@ -120,12 +131,17 @@ def _padded(steps: np.ndarray, lag: int) -> np.ndarray:
     return steps[np.arange(-lag, len(steps) + lag).clip(0, len(steps) - 1)]
 
 
-def _changes(scene: _Scene, pictures: Sequence[np.ndarray], lag: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _changes(
+    scene: _Scene, pictures: Sequence[np.ndarray], path: np.ndarray, lag: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the cells' change from each picture to that `lag` steps later, and the largest in each block of them."""
     number = 0
     count = len(pictures) - lag
+    camera_moves = np.linalg.norm(path[lag:] - path[:-lag], axis=1) > _LEAST_CAMERA_MOVE
     while number < count:
-        levels = change_between(pictures[number], pictures[number + lag], scene.least)
+        levels = change_between(
+            pictures[number], pictures[number + lag], scene.least, camera_moves=camera_moves[number]
+        )
         blocks = block_maxima(levels[scene.inside], BLOCK).ravel()
         steps = min(_HOPELESS_STEPS, lag, count - number) if upper_median(blocks) > _HOPELESS * scene.least else 1
         yield from [(levels, blocks)] * steps

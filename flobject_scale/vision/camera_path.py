@@ -21,16 +21,17 @@ _BAR_SAMPLES = 4
 
 
 def camera_path(pictures: Sequence[np.ndarray], times: Sequence[float]) -> np.ndarray:
-    """Return (n, 2): how far the scene has shifted right and down in each picture, in pixels at 240 lines.
+    """Return (n, 3): how far the scene has moved right, down and outward in each picture, in pixels at 240 lines.
 
-    Where pictures cannot be matched, the camera is taken to go on as it does before and after.
+    The last is the zoom, at 120 pixels from the middle. Where pictures cannot be matched, the camera is taken to go on
+    as it does before and after.
     """
     rows, columns = inside_bars(pictures[:: max(len(pictures) // _BAR_SAMPLES, 1)])
     height, width = pictures[0].shape
     top, left = ((cells.start or 0) * CELL_SIDE for cells in (rows, columns))
     shifts = _shifts(np.array([picture[top : height - top, left : width - left] for picture in pictures]))
     seconds = np.diff(times)
-    path = np.zeros((len(pictures), 2))
+    path = np.zeros((len(pictures), 3))
     for axis, steps in enumerate(shifts):
         known = np.flatnonzero(~np.isnan(steps))
         if len(known):
@@ -80,11 +81,12 @@ def _tile_shift(before: np.ndarray, after: np.ndarray, start: int, stop: int, us
 
 @kernel
 def _shifts(pictures: np.ndarray) -> np.ndarray:
-    """Return (2, n - 1): the tiles' median shift along x and along y from each picture to the next, or else NaN."""
+    """Return (3, n - 1): the tiles' median shift right, down and outward from each picture to the next, or else NaN."""
     count, height, width = pictures.shape
-    shifts = np.full((2, count - 1), np.nan)
-    before = after = _profiles(pictures[0])
-    found = np.empty(_TILES * _TILES)
+    shifts = np.full((3, count - 1), np.nan)
+    tiles = np.empty((_TILES, _TILES))
+    outward = np.empty((2, _TILES))
+    after = _profiles(pictures[0])
     for step in range(count - 1):
         before = after
         after = _profiles(pictures[step + 1])
@@ -92,16 +94,17 @@ def _shifts(pictures: np.ndarray) -> np.ndarray:
             length = after[axis].shape[1]
             least_slope = _LEAST_SLOPE * (width if axis else height) / _TILES
             usual = 0 if step == 0 or np.isnan(shifts[axis, step - 1]) else round(shifts[axis, step - 1])
-            matched = 0
             for strip in range(_TILES):
                 for tile in range(_TILES):
                     start = tile * length // _TILES
                     stop = (tile + 1) * length // _TILES
+                    tiles[strip, tile] = np.nan
                     if _has_slope(before[axis][strip, start:stop], least_slope):
-                        found[matched] = _tile_shift(before[axis][strip], after[axis][strip], start, stop, usual)
-                        matched += not np.isnan(found[matched])
-            if matched >= _LEAST_TILES:
-                shifts[axis, step] = _median(found[:matched])
+                        tiles[strip, tile] = _tile_shift(before[axis][strip], after[axis][strip], start, stop, usual)
+                apart = length * (_TILES - 1) / _TILES  # the first and the last tile
+                outward[axis, strip] = (tiles[strip, -1] - tiles[strip, 0]) / apart * min(height, width) / 2
+            shifts[axis, step] = _median(tiles.ravel(), _LEAST_TILES)
+        shifts[2, step] = _median(outward.ravel(), _LEAST_TILES - 1)
     return shifts
 
 
@@ -115,13 +118,18 @@ def _has_slope(profile: np.ndarray, least: float) -> bool:
 
 
 @inlined
-def _median(values: np.ndarray) -> float:
-    """Return the median of a few values, which it sorts in place. `np.median` would take seconds to compile."""
-    for end in range(1, len(values)):
-        for index in range(end, 0, -1):
-            if values[index] < values[index - 1]:
-                values[index], values[index - 1] = values[index - 1], values[index]
-    return (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2
+def _median(values: np.ndarray, least_count: int) -> float:
+    """Return the median of the values that are not NaN, or NaN if they are too few. It sorts them in place."""
+    count = 0
+    for value in values:  # an insertion sort, since `np.nanmedian` would take seconds to compile
+        if not np.isnan(value):
+            index = count
+            while index and values[index - 1] > value:
+                values[index] = values[index - 1]
+                index -= 1
+            values[index] = value
+            count += 1
+    return (values[count // 2] + values[(count - 1) // 2]) / 2 if count >= least_count else np.nan
 
 
 @kernel

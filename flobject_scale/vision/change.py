@@ -21,18 +21,18 @@ _FROM_HALF = np.array([[2, 0, 0.5 - _RIM], [0, 2, 0.5 - _RIM], [0, 0, 1]])
 _TO_HALF = np.linalg.inv(_FROM_HALF)
 
 
-def change_between(before: np.ndarray, after: np.ndarray, least: float) -> np.ndarray:
+def change_between(before: np.ndarray, after: np.ndarray, least: float, *, camera_moves: bool = False) -> np.ndarray:
     """Return the most that a pixel of each cell has changed, (rows, columns) uint8. Under `least` levels may give 0.
 
-    If many edges have changed, the pictures are also compared after registering them. A pixel must then differ both
-    ways, since a caption stays in place while the scene moves.
+    If the `camera_moves`, or many edges have changed, the pictures are also compared after registering them. A pixel
+    must then differ both ways, since a caption stays in place while the scene moves.
     """
     if cv2.norm(before, after, cv2.NORM_INF) < least:
         return np.zeros((len(after) // CELL_SIDE, after.shape[1] // CELL_SIDE), np.uint8)
     ranges = cv2.morphologyEx(after, cv2.MORPH_GRADIENT, _NEIGHBOURS)
     light = cv2.blur(after, _LIGHT_WINDOW)
     levels = _unexplained(before, after, cv2.blur(before, _LIGHT_WINDOW), light, ranges, _TREMOR)
-    if _changed_share_of_edges(levels, ranges, round(2 * least)) > _MOST_CHANGED_EDGES:
+    if camera_moves or _changed_share_of_edges(levels, ranges, round(2 * least)) > _MOST_CHANGED_EDGES:
         warped = _registered(before, after)
         left = _unexplained(warped, after, cv2.blur(warped, _LIGHT_WINDOW), light, ranges, _MISREGISTRATION)
         levels = cv2.min(levels, left)

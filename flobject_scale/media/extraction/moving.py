@@ -15,9 +15,20 @@ Row = dict[str, Any]
 
 _NEAR_SECONDS = 0.1  # from a frame to a movement that makes it `moving`
 _LEAST_CAMERA_PIXELS = 0.3
+_FOLLOWING_PIXELS = 10  # in a second, at 240 lines
+_RESTLESS_PIXELS = 15  # likewise
 _FEW_ROWS = 4
 _MOSTLY_BLIND = 0.85  # the share of a shot's steps, as when the camera travels through a scene
 _LONGEST_BRIDGE = 3  # seconds
+
+
+def with_camera_path(row: Row, watched: Watched) -> Row:
+    """Return a row with its `camera_path`. A restless path is that of dense traffic if the row's flow shows no move."""
+    path = watched.path_around(row["time"])
+    length = np.linalg.norm(np.diff(path[:, 1:], axis=0), axis=1).sum()
+    if length > _RESTLESS_PIXELS and not _camera_moves(row):
+        path[:, 1:] = 0
+    return row | {"camera_path": path}
 
 
 def with_movements(rows: Sequence[Row], section: Section, watched: Watched) -> list[Row]:
@@ -46,7 +57,7 @@ def _flow_movements(rows: Sequence[Row], bounds: list[float], section: Section, 
         is_borne_out = len(rows) <= _FEW_ROWS or sum(has_signs[max(number - 1, 0) : number + 2]) > 1
         if not (len(boxes[number]) and is_borne_out and start < end):
             continue
-        if watched.is_blind_between(start, end) or (_camera_moves(row) and not seen[number]):
+        if watched.is_blind_between(start, end) or (_may_follow(row) and not seen[number]):
             yield from movements_in(boxes[number], start, end, watched.source_size)
 
 
@@ -66,6 +77,11 @@ def _flow_boxes(rows: Sequence[Row]) -> Iterator[np.ndarray]:
     for row in rows:
         boxes = row.get("flow_boxes", boxes)
         yield boxes[:0] if row["blank"] else boxes
+
+
+def _may_follow(row: Row) -> bool:
+    """Tell whether the camera moves fast enough to follow a thing. The watcher would take that thing for a caption."""
+    return bool(np.linalg.norm(np.ptp(row["camera_path"][:, 1:], axis=0)) > _FOLLOWING_PIXELS) and _camera_moves(row)
 
 
 def _camera_moves(row: Row) -> bool:

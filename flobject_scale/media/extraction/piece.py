@@ -16,7 +16,7 @@ import numpy as np
 
 from flobject_scale.media.extraction.frames import frames_in_context
 from flobject_scale.media.extraction.key_frames import KeyTrack
-from flobject_scale.media.extraction.moving import unsampled_events, with_movements
+from flobject_scale.media.extraction.moving import unsampled_events, with_camera_path, with_movements
 from flobject_scale.media.extraction.rows import View, row_of
 from flobject_scale.media.extraction.sampling import (
     MAX_GAP_SECONDS,
@@ -143,8 +143,7 @@ class _RowMaker:
         for section, specs, watched in plans:
             made = [rows[spec] for spec in specs if spec in rows]
             if watched and made:
-                made = with_movements(made, section, watched)
-                made = [row | {"camera_path": watched.path_around(row["time"])} for row in made]
+                made = with_movements([with_camera_path(row, watched) for row in made], section, watched)
             finished += [row | section.part_at(row["time"]) | {"shot": section._asdict()} for row in made]
         return Extracted(finished, _flaw(self._reader, max(end, self._reader.piece.span[0])))
 

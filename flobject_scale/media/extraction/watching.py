@@ -29,20 +29,20 @@ class Watched(NamedTuple):
     source_size: tuple[int, int]  # the width and height that their boxes refer to
     times: list[float]  # of the steps
     is_blind: np.ndarray  # for each step
-    camera_path: np.ndarray  # (steps, 2): how far the scene has shifted right and down, in pixels at 240 lines
+    camera_path: np.ndarray  # (steps, 3): how far the scene has moved right, down and outward, in pixels at 240 lines
 
     def path_around(self, time: float) -> np.ndarray:
-        """Return (n, 3) float32: the times and shifts of a second's steps, counted from those at `time`.
+        """Return (n, 4) float32: the times and shifts of a second's steps, counted from those at `time`.
 
         The second has `time` in its middle, unless the shot starts or ends too soon for that.
         """
         if not self.times:
-            return np.zeros((1, 3), np.float32)
+            return np.zeros((1, 4), np.float32)
         start = max(min(time - _PATH_SECONDS / 2, self.times[-1] - _PATH_SECONDS), self.times[0])
         current = max(bisect_right(self.times, time) - 1, 0)
         first = min(bisect_left(self.times, start), current)
         stop = bisect_right(self.times, start + _PATH_SECONDS)
-        path = np.empty((stop - first, 3), np.float32)
+        path = np.empty((stop - first, 4), np.float32)
         path[:, 0] = np.subtract(self.times[first:stop], time)
         path[:, 1:] = self.camera_path[first:stop] - self.camera_path[current]
         return path
@@ -87,14 +87,14 @@ class Watcher:
         stop = bisect_left(self._times, end)
         times = self._times[first:stop]
         if len(times) < 2:
-            return Watched([], self._source_size, times, np.ones(len(times), bool), np.zeros((len(times), 2)))
+            return Watched([], self._source_size, times, np.ones(len(times), bool), np.zeros((len(times), 3)))
         steps = np.diff(times)
         step_seconds = float(steps.clip(max=2 * np.median(steps)).mean())  # a long pause is left out
-        cells, is_blind = activity_in(self._pictures[first:stop], step_seconds)
+        path = camera_path(self._pictures[first:stop], times)
+        cells, is_blind = activity_in(self._pictures[first:stop], step_seconds, path)
         bounds = [start if times[0] - start < step_seconds else times[0], *times[1:], end]
         movements = self._movements(self._upright(cells), bounds, step_seconds)
-        path = self._upright_path(camera_path(self._pictures[first:stop], times))
-        return Watched(movements, self._source_size, times, is_blind, path)
+        return Watched(movements, self._source_size, times, is_blind, self._upright_path(path))
 
     def _movements(self, cells: np.ndarray, bounds: list[float], step_seconds: float) -> list[Movement]:
         """Return a movement for each region that is active in a few steps. Step `n` lasts up to `bounds[n + 1]`."""
@@ -121,9 +121,9 @@ class Watcher:
         return halved(sampled.to_ndarray())
 
     def _upright_path(self, path: np.ndarray) -> np.ndarray:
-        """Turn and mirror (steps, 2) shifts as a player does the frames."""
+        """Turn and mirror a (steps, 3) path as a player does the frames."""
         swap, flip_x, flip_y = self._orientation
-        return (path[:, ::-1] if swap else path) * (-1 if flip_x else 1, -1 if flip_y else 1)
+        return (path[:, [1, 0, 2]] if swap else path) * (-1 if flip_x else 1, -1 if flip_y else 1, 1)
 
     def _upright(self, cells: np.ndarray) -> np.ndarray:
         """Turn and mirror (steps, rows, columns) as a player does the frames."""
