@@ -52,6 +52,13 @@ def gaussian(sigma, frames, _):
     return [cv2.GaussianBlur(frame, (0, 0), at_lines(frame, sigma)) for frame in frames]
 
 
+def exponential(sigma, frames, _):
+    """The blur of ffmpeg's `gblur`, whose pointed kernel keeps more detail than a true Gaussian."""
+    sigma = at_lines(frames[0], sigma)
+    weights = np.exp(-np.abs(np.arange(-round(5 * sigma), round(5 * sigma) + 1)) * np.arccosh(1 + 1 / sigma**2))
+    return [cv2.sepFilter2D(frame, -1, weights / weights.sum(), weights / weights.sum()) for frame in frames]
+
+
 def box(side, frames, _):
     return [cv2.blur(frame, (round(at_lines(frame, side)),) * 2) for frame in frames]
 
@@ -126,6 +133,7 @@ ALTERATIONS = {
     "blurred": {
         "Gaussian, sigma 2": partial(gaussian, 2),
         "Gaussian, sigma 5": partial(gaussian, 5),
+        "as `gblur`, sigma 3": partial(exponential, 3),
         "box of 9": partial(box, 9),
         "enlarged from 48 lines": partial(enlarged, 48),
         "motion of 15": partial(smeared, 15),
@@ -153,11 +161,11 @@ ALTERATIONS = {
         "zoom of 15% with a pan of 5%": partial(over_still, 0.05, 0.15),
     },
 }
-# These are too mild to count toward the totals, and show where the flags stop.
-MILD = {
-    "blurred": {"Gaussian, sigma 1": partial(gaussian, 1), "Gaussian, sigma 1.5": partial(gaussian, 1.5)},
+# These do not count toward the totals, and show where the flags stop.
+MARGINAL = {
+    "blurred": {"as `gblur`, sigma 2": partial(exponential, 2), "Gaussian, sigma 1.5": partial(gaussian, 1.5)},
     "dark": {"times 0.4": partial(dimmed, lambda level: 0.4 * level, 0)},
-    "text": {"a line of 3.5%": partial(lettered, 0.035, 1, 0.9)},
+    "text": {"a line of 3.5%": partial(lettered, 0.035, 1, 0.9), "letters of 30%": partial(lettered, 0.3, 1, 0.3)},
 }
 # Higher is worse. Each gets the threshold that flags as many untouched clips as the target allows.
 BASELINES = {
@@ -200,7 +208,7 @@ def altered_clips(folder, sources):
         random = np.random.default_rng(number)
         frames = opening(source)
         for flag, alterations in ALTERATIONS.items():
-            for name, alter in (alterations | MILD.get(flag, {})).items():
+            for name, alter in (alterations | MARGINAL.get(flag, {})).items():
                 path = folder / f"{source.stem} {flag} {name}.mp4"
                 # A flag of single frames needs only a few stored ones.
                 clips[flag, name].append(write_video(path, alter(frames[:30], random), RATE))
@@ -217,7 +225,7 @@ def flags(folder, sources):
     rows = []
     for flag, alterations in ALTERATIONS.items():
         groups = {name: paths for (of, name), paths in clips.items() if of == flag}
-        groups["all but the mild"] = [path for name in alterations for path in groups[name]]
+        groups["all but the marginal"] = [path for name in alterations for path in groups[name]]
         groups["untouched"] = sources
         measure = BASELINES.get(flag, lambda _: 0)
         scores = {path: np.mean([*map(measure, lumas[path])] or np.inf) for group in groups.values() for path in group}

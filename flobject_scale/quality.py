@@ -7,20 +7,20 @@ import numpy as np
 
 from flobject_scale.stages.columns import Frames, column
 from flobject_scale.vision.picture import Box, grey, halved, resized, working_size
-from flobject_scale.vision.text import text_logits
+from flobject_scale.vision.text import share_under_text
 
 _LINES = 256  # at which pictures are judged
 
 _MIDDLE = Box(0.06, 0.12, 0.94, 0.78)  # subtitles and logos mostly lie outside it
 _PLAIN = 3  # the deviation, in grey levels, of a part with nothing in it
 _TILE = 32  # pixels a side
-_SHARPEST_TILES = 4
+_SHARPEST_TILES = 10
 _NOISE = 10  # in squared grey levels
 _CURVATURE = np.array([1, 0, -2, 0, 1], np.float32) / 4
 _SLOPE = np.array([-1, -2, -1, 0, 0, 0, 1, 2, 1], np.float32) / 4
 _SMOOTHING = np.array([1, 2, 1], np.float32) / 4
 
-_BLURRED = 0.115
+_BLURRED = 0.112
 _DARK = 0.62
 _TEXT = 0.01
 
@@ -54,7 +54,7 @@ def sharpness(frames: Frames) -> list[float]:
 def text_share(frames: Frames) -> list[float]:
     """Return the share of each picture that lines of overlaid text cover."""
     pictures = (resized(image, *working_size(image.shape[1], len(image), _LINES)) for image in frames.images)
-    return [float(np.mean(text_logits(picture) > 0)) for picture in pictures]
+    return [share_under_text(picture) for picture in pictures]
 
 
 @column

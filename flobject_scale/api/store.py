@@ -447,7 +447,7 @@ class Store:
 
         `sources` are files, folders or globs, `labels` are classes that must all be there, and `start` and `end` bound
         the seconds into each video. `min_duration`, `max_duration`, `min_motion` and `max_motion` bound those figures.
-        A shot must have all of `flags` and none of `without_flags`, which are "static", "black" and "title".
+        A shot must have all of `flags` and none of `without_flags`, such as "static", "rigid" or "blurred".
         `without_repeats` leaves out what `duplicates` has found in a better source. `where` is an expression on stored
         or computed columns, such as "greenness > 60 and duration < 8"; a shot has the mean of its frames' numbers.
         """

@@ -116,7 +116,7 @@ def _no_timecode(source: Source) -> UsageError:
 
 def _table_lines(shots: Iterable[Shot]) -> Iterator[str]:
     """Yield a header, and a line for each shot, in aligned columns. A "~" marks an approximate start."""
-    layout = "{:<12}{:>9}  {:<13}{:<9}{:>7}{:>8}{:>9}  {:<14}{}"
+    layout = "{:<12}{:>9}  {:<13}{:<9}{:>7}{:>8}{:>9}  {:<17} {}"
     yield layout.format("start", "seconds", "timecode", "begins", "motion", "camera", "objects", "flags", "source")
     for shot in shots:
         yield layout.format(

@@ -62,8 +62,8 @@ class ShotsTable(DerivedTable):
     stage = "shots"
     place = "shots"
     schema = SHOTS
-    recipe = "4"
-    seconds_a_frame = 0.002
+    recipe = "5"
+    seconds_a_frame = 0.003
     is_by_source = True
 
     def choose(self, context: Context, request: ShardRequest) -> Choice:

@@ -13,13 +13,22 @@ from flobject_scale.vision.picture import halved
 WEIGHTS_FILE = Path(__file__).with_name("text.npz")
 STRIDES = (1, 2, 2, 1, 1)  # of the hidden layers
 _BLOCK = 16  # pixels a side, for which the last layer has one output a quarter
+# The log odds at which a cell counts. At half size more things look like letters.
+_LIKELY = 0.5
+_LIKELY_AT_HALF_SIZE = 2
 
 
-def text_logits(picture: np.ndarray) -> np.ndarray:
-    """Return the log odds that each 8 x 8 cell of an RGB picture lies in a line of overlaid text, in no set order.
+def share_under_text(picture: np.ndarray) -> float:
+    """Return the share of an RGB picture, of about 256 lines, that lines of overlaid text cover."""
+    logits = _text_logits(picture)
+    share = np.mean(logits > _LIKELY)
+    if logits.max() > 0 and min(picture.shape[:2]) >= 2 * _BLOCK:  # large letters show better at half size
+        share = max(share, np.mean(_text_logits(halved(picture)) > _LIKELY_AT_HALF_SIZE))
+    return float(share)
 
-    The picture should have about 256 lines. A rim of under 8 pixels may be left out.
-    """
+
+def _text_logits(picture: np.ndarray) -> np.ndarray:
+    """Return the log odds that each 8 x 8 cell of an RGB picture lies in a line of text, in no set order."""
     weights = _weights()
     hidden = network_input(picture).astype(np.float32)
     for number, stride in enumerate(STRIDES):
@@ -32,7 +41,7 @@ def text_logits(picture: np.ndarray) -> np.ndarray:
 def network_input(picture: np.ndarray) -> np.ndarray:
     """Return (height // 4, width // 4, 20) uint8: each square's 16 values of luma, and 4 of the red chroma.
 
-    Chroma shows the coloured letters that are just as bright as their background.
+    Chroma shows the coloured letters that are just as bright as their background. A rim of a few pixels is left out.
     """
     top, left = (side % _BLOCK // 2 for side in picture.shape[:2])
     height, width = (side // _BLOCK * _BLOCK for side in picture.shape[:2])

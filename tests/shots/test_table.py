@@ -64,7 +64,7 @@ def test_a_long_shot_is_whole(edited):
 def test_flags(edited):
     assert [each.flags for each in edited.shots()] == [
         (),
-        ("rigid",),
+        ("rigid", "blurred"),  # its scenery is stretched sideways
         ("static",),
         ("static", "black", "dark"),
         ("static", "title", "text"),

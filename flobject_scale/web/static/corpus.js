@@ -6,7 +6,15 @@ import { ask } from "./server.js";
 
 const SOURCES_A_PAGE = 48;
 const SHOTS_A_CALL = 1000;
-const FLAGS = { static: "hardly moves", black: "black", title: "a title" };
+const FLAGS = {
+  static: "hardly moves",
+  rigid: "only the camera moves",
+  black: "black",
+  title: "a title",
+  blurred: "blurred",
+  dark: "dark",
+  text: "overlaid text",
+};
 
 export async function sourcesPage(place, page, signal) {
   const offset = page * SOURCES_A_PAGE;
