@@ -21,6 +21,7 @@ DEFAULT_MODEL = "default"
 MAX_EXPRESSION_LENGTH = 1000  # characters of `--where`
 SHORTLIST, OBJECT_SHORTLIST = 20, 32  # shots that are reranked
 LIKELY_SCORE = 0.3  # a box that scores this much is shown, and counts as an object of its shot
+SHARD_MEGABYTES = 100  # the size of a training set's tar shards, unless the user gives one
 FITTING_SCORE = 0.5  # a frame that scores this much for a description is a hit
 # The remembered settings that any call may override, as weights can lie anywhere; and the digest that pins each.
 MOVABLE = {"features.model": "features.weights", "features.text_model": "features.text_weights"}

@@ -14,10 +14,13 @@ from flobject_scale.errors import FlobjectError, StorageError, StoreBusyError
 from flobject_scale.export.card import check_room_for_card, command_for, write_card
 from flobject_scale.export.choosing import ChosenClips, choose_clips
 from flobject_scale.export.clip_options import ClipOptions
-from flobject_scale.export.clips import MANIFEST, ExportedClips, export_clips
+from flobject_scale.export.clips import export_clips
 from flobject_scale.export.funnel import Funnel
+from flobject_scale.export.manifest import MANIFEST
+from flobject_scale.export.outcome import ExportedClips
 from flobject_scale.export.selection import ALL_SHOTS, Selection, select_given
 from flobject_scale.export.shares import side_lines
+from flobject_scale.export.shards import export_shards
 from flobject_scale.files.storage import Info, absolute
 from flobject_scale.shots.choosing import ShotChooser, Span
 from flobject_scale.store.catalogue import Catalogue
@@ -64,8 +67,13 @@ def export_selection(
     is_complete = selection.is_complete or bool(options.shares)  # an earlier split's clips must go
     chosen = ChosenClips(selection.key_with(filters, options), funnel.clips, is_complete)
     pool_for = partial(_pool_for, store, target)
-    exported = export_clips(store.reader.catalogue(), settings, chosen, target, pool_for, store.progress)
-    if options.is_training_set:
+    if options.format == "webdataset":
+        # A caller's own spans replace a set of shards, though they are only added to a folder of MP4 files.
+        chosen = chosen._replace(is_complete=chosen.is_complete or selection.options is None)
+        exported = export_shards(store.folder, settings, chosen, options.shard_bytes, target, pool_for, store.progress)
+    else:
+        exported = export_clips(store.folder, settings, chosen, target, pool_for, store.progress)
+    if options.is_training_set and not exported.is_unfinished:
         command = _command(store, target, selection, filters, options)
         outcome = [*exported.summary("this folder"), *side_lines(funnel.steps[-1].sides, options.shares)]
         store.reader.consistently(lambda catalogue: write_card(catalogue, target, command, funnel, outcome))

@@ -19,6 +19,7 @@ from flobject_scale.cli.search import BoxOption, ObjectIds, Searches, Texts
 from flobject_scale.cli.show import show
 from flobject_scale.errors import UsageError
 from flobject_scale.files.clouds import SCHEMES
+from flobject_scale.names import SHARD_MEGABYTES
 
 if TYPE_CHECKING:
     from flobject_scale.api.store import Store
@@ -61,6 +62,12 @@ def _clip_options(
         Literal["crop", "pad"] | None, Option(help="How a picture of another shape gets that size; by default `crop`.")
     ] = None,
     fps: Annotated[float | None, Option(metavar="RATE", help="Every clip's frames a second.")] = None,
+    format: Annotated[
+        Literal["mp4", "webdataset"], Option(help="A file for each clip, or tar shards of clips and their JSON rows.")
+    ] = "mp4",
+    shard_size: Annotated[
+        float | None, Option(metavar="MB", help=f"About how large each shard is; {SHARD_MEGABYTES} by default.")
+    ] = None,
 ) -> dict[str, Any]:
     """Return the arguments of `ClipOptions`."""
     return locals()

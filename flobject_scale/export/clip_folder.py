@@ -1,94 +1,94 @@
 """Which clips a folder should hold, which of them are there and intact, and its manifest."""
 
-import hashlib
 import posixpath
 import re
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 
 import pyarrow as pa
 
-from flobject_scale.export.folder import ExportFolder, Layout, LedgerEntry, Row, Use
-from flobject_scale.files.storage import BLOCK, Info
+from flobject_scale.errors import UsageError
+from flobject_scale.export.folder import ExportFolder, Layout, LedgerEntry, Row, Use, check_subfolders, version_of
+from flobject_scale.export.manifest import (
+    MANIFEST,
+    SHOT_COLUMNS,
+    encoded,
+    manifest_of,
+    name_of,
+    read_manifest,
+    undescribed,
+)
+from flobject_scale.files.storage import Info
 from flobject_scale.media.pieces import ClipFacts
 from flobject_scale.shots.table import stored_shots
-from flobject_scale.store import tables
-from flobject_scale.store.parquet import ParquetReader
+from flobject_scale.shots.windows import SLACK
+from flobject_scale.store.catalogue import Catalogue
 
-MANIFEST = "manifest.parquet"
-_COLUMNS = pa.schema(
-    [
-        *((name, pa.string()) for name in ("file", "source", "source_id")),
-        *((name, pa.float64()) for name in ("start", "end")),
-        *((name, pa.int32()) for name in ("frames", "width", "height")),
-        ("has_sound", pa.bool_()),
-        ("size", pa.int64()),
-        ("begins", pa.string()),
-        *((name, pa.float64()) for name in ("motion", "camera_motion", "object_motion")),
-        ("flags", pa.list_(pa.string())),
-        ("score", pa.float64()),
-    ]
-)
-_FILE_COLUMNS = (*ClipFacts._fields, "size")
-_SHOT_COLUMNS = ("begins", "motion", "camera_motion", "object_motion", "flags")
-_NAME_BYTES = 80
+_NAMES = re.compile(r"([\w-]+/)?[\w-]+_(?P<id>[0-9a-f]{10})_\d+-\d+\.mp4")
+CLIPS = Layout("clips", MANIFEST, _NAMES, partial(read_manifest, of_shards=False))
+
+_FILE_COLUMNS = (*ClipFacts._fields, "size", "fps")
 _BOX_HEADER = 8  # bytes: an MP4 box's size, and then its type
 _MAX_BOXES = 8  # at the top level of a clip
 
 
-def clip_name(source: str, source_id: str, start: float, end: float) -> str:
-    """Return a clip's file name, STEM_ID_START-END.mp4, in milliseconds and safe for any shell or file system."""
-    stem = re.sub(r"[\W_]+", "-", posixpath.splitext(posixpath.basename(source))[0])
-    stem = stem.encode()[:_NAME_BYTES].decode(errors="ignore").strip("-") or "clip"
-    return f"{stem}_{source_id[:10]}_{round(1000 * start):08d}-{round(1000 * end):08d}.mp4"
+class _Shots:
+    """The shots of some sources, for finding the one that a clip lies in."""
 
+    def __init__(self, catalogue: Catalogue, source_ids: set[str]) -> None:
+        self._by_source = defaultdict[str, list[Row]](list)
+        if source_ids:
+            columns = ["source_id", "start", "end", "clean_start", "clean_end", *SHOT_COLUMNS]
+            for shot in stored_shots(catalogue, source_ids=source_ids).select(columns).sort_by("start").to_pylist():
+                self._by_source[shot["source_id"]].append(shot)
 
-def version_of(file: Info) -> str:
-    """Return a text that changes whenever the file is written again."""
-    return f"{file.version}-{file.ctime}"
+    def around(self, clip: Row) -> Row | None:
+        """Return the shot that has all of a clip, if one does."""
+        shots = self._by_source[clip["source_id"]]
+        number = bisect_right(shots, (clip["start"] + clip["end"]) / 2, key=itemgetter("start")) - 1
+        if number < 0:
+            return None
+        shot = shots[number]
+        return shot if shot["start"] - SLACK <= clip["start"] and clip["end"] <= shot["end"] + SLACK else None
 
-
-def _read_manifest(data: bytes) -> dict[str, Row] | None:
-    """Return a manifest's rows by file name, or None if the bytes are not a manifest that an export wrote."""
-    with suppress(pa.ArrowException, OSError):
-        table = ParquetReader.of(data).read()
-        if table.schema.names == _COLUMNS.names:
-            return {row.pop("file"): row for row in table.to_pylist()}
-    return None
-
-
-CLIPS = Layout("clips", MANIFEST, re.compile(r"[\w-]+_(?P<id>[0-9a-f]{10})_\d+-\d+\.mp4"), _read_manifest)
+    def refreshed(self, clip: Row) -> Row | None:
+        """Return a clip's row, with its shot's current columns if it is a whole one. Return None if it is stale."""
+        shot = self.around(clip)
+        if not clip.get("begins"):
+            return clip if shot or not clip.get("is_in_shot") else None
+        bounds = clip["start"], clip["end"]
+        if shot and bounds in ((shot["start"], shot["end"]), (shot["clean_start"], shot["clean_end"])):
+            return clip | {name: shot[name] for name in SHOT_COLUMNS}
+        return None
 
 
 class ClipFolder:
     """A folder of clips, with its ledger.
 
-    Opening it checks the files, renames the clips of renamed sources, and marks stale clips for `publish` to delete.
+    Opening it checks the files, renames the clips of renamed sources, and marks stale clips for `save` to delete.
     """
 
-    def __init__(self, folder: ExportFolder) -> None:
+    def __init__(self, folder: ExportFolder, selection: str, rows: Iterable[Row], descriptions: pa.Table) -> None:
+        """Open the folder for the selection with that key, which has chosen these clips and described them."""
+        self.chosen = {_path_of(row): row for row in rows}
+        check_subfolders(folder, self.chosen)
         self._folder = folder
+        self._descriptions = descriptions
+        self._earlier_descriptions = undescribed(folder.index, descriptions)
         self._entries = folder.entries
         self._files = folder.find(self._entries)
         self._intact: set[str] = set()  # the clips that are still as an export wrote them
-        self.removed = 0  # clips that `publish` has deleted, other than for a new name
+        self.removed = 0  # clips that `save` has deleted, other than for a new name
         self._damaged: set[str] = set()
         self._edited: set[str] = set()  # replaced by another whole video, and so the user's
         self._renamed: set[str] = set()
         self._inspect_files()
+        self._follow_split(selection)
         self._sync_with_store()
-
-    def rows_for(self, clips: pa.Table) -> dict[str, Row]:
-        """Return the manifest's row for each of the chosen clips, by its file's name."""
-        rows = clips.select(["source", "source_id", "start", "end", "score", "crop", *_SHOT_COLUMNS]).to_pylist()
-        source_names = self._folder.catalogue.current_names(row["source_id"] for row in rows)
-        by_name: dict[str, Row] = {}
-        for row in rows:
-            row["source"] = source_names.get(row["source_id"], row["source"])
-            by_name.setdefault(_name_of(row), row)
-        return by_name
 
     def names_in_the_way(self, names: Iterable[str]) -> set[str]:
         """Return those of the names that are taken by a file which no export wrote.
@@ -137,14 +137,10 @@ class ClipFolder:
 
         An old clip stays if it overlaps one that `failed` to be written, which would have replaced it.
         """
-        failed_by_source = defaultdict[str, list[Row]](list)
-        for row in failed:
-            failed_by_source[row["source_id"]].append(row)
+        is_irreplaceable = overlapping(failed)
 
         def is_released(use: Use) -> bool:
-            if use.owner != self._folder.owner or use.selection != selection:
-                return False
-            return not any(_overlap(use.row, row) for row in failed_by_source.get(use.row["source_id"], ()))
+            return use.owner == self._folder.owner and use.selection == selection and not is_irreplaceable(use.row)
 
         for name in self._entries.keys() - wanted.keys():
             entry = self._entries[name]
@@ -154,7 +150,7 @@ class ClipFolder:
         """List these clips in the ledger before they are written, and clear away what killed exports left."""
         for name in names:
             self._entries[name].is_pending = True
-        self.publish()
+        self.save()
         self._folder.delete_staged_files()
 
     def record(self, name: str, written: LedgerEntry) -> None:
@@ -166,7 +162,7 @@ class ClipFolder:
         """Return the names of the clips that belong in the manifest: those that are intact and wanted."""
         return sorted(name for name, entry in self._entries.items() if name in self._intact and entry.uses)
 
-    def publish(self) -> None:
+    def save(self) -> None:
         """Write the manifest, and delete the clips that no selection wants."""
         unused = {name for name, entry in self._entries.items() if not entry.uses}
         self.removed += len((unused & self._files.keys()) - self._renamed)
@@ -177,18 +173,18 @@ class ClipFolder:
             for use in entry.uses:  # one clip can be both a shot and a hit, which fill different columns
                 row |= {column: value for column, value in use.row.items() if value is not None}
             rows.append(row | entry.facts | {"file": name})
-        self._folder.publish(tables.encoded(pa.Table.from_pylist(rows, _COLUMNS), row_group=None))
+        self._folder.publish(encoded(manifest_of(rows, self._descriptions, self._earlier_descriptions)))
 
     def _inspect_files(self) -> None:
         """Sort the ledger's clips into intact and damaged. Drop those that have gone, or that the user has replaced."""
         for name, entry in list(self._entries.items()):
             is_from_manifest_alone = entry.uses and not entry.facts and "size" in entry.uses[0].row
             if is_from_manifest_alone:  # so the facts about its file are still in that row
-                entry.facts = {column: entry.uses[0].row.pop(column) for column in _FILE_COLUMNS}
+                entry.facts = {column: entry.uses[0].row.pop(column, None) for column in _FILE_COLUMNS}
             file = self._files.get(name)
             if file is None:
                 del self._entries[name]
-            elif self._is_as_written(file, entry):
+            elif self._folder.is_as_written(file, entry):
                 entry.version = version_of(file)
                 entry.is_pending = False
                 self._intact.add(name)
@@ -198,17 +194,6 @@ class ClipFolder:
                 del self._entries[name]
             else:
                 self._damaged.add(name)
-
-    def _is_as_written(self, file: Info, entry: LedgerEntry) -> bool:
-        """Tell whether a file is what the ledger says. It is hashed only if it was touched since the last check."""
-        if file.size != entry.facts.get("size"):
-            return False
-        if not entry.sha256 or entry.version == version_of(file):
-            return True
-        digest = hashlib.sha256()
-        for block in self._blocks(file):
-            digest.update(block)
-        return digest.hexdigest() == entry.sha256
 
     def _is_whole_mp4(self, file: Info) -> bool:
         """Tell whether a file's top-level MP4 boxes end where the file does, and include the index and the media."""
@@ -223,47 +208,41 @@ class ClipFolder:
             kinds.append(header[4:8])
         return position == file.size and {b"moov", b"mdat"} <= set(kinds)
 
-    def _sync_with_store(self) -> None:
-        """Drop this store's uses of sources and shots that it no longer has, and rename renamed sources' clips."""
-        valid_uses = self._valid_uses()
-        new_names = self._copy_to_new_names({name: _name_of(use.row) for name, use in valid_uses})
+    def _follow_split(self, selection: str) -> None:
+        """If the chosen clips are split, take over the folder's split set, and give its clips their sources' sides."""
+        sides = {row["source_id"]: row["split"] for row in self.chosen.values() if row.get("split")}
+        if not sides:
+            return
         for entry in self._entries.values():
-            entry.uses = [use for use in entry.uses if use.owner != self._folder.owner]
-        for name, use in valid_uses:
-            self._entries[new_names.get(name, name)].uses.append(use)
+            for number, use in enumerate(entry.uses):
+                if not use.row.get("split"):
+                    continue
+                if use.owner != self._folder.owner:  # the two splits could put the same footage on two sides
+                    raise UsageError(f"{self._folder.out.uri} holds another store's split; choose another folder")
+                side = sides.get(use.row["source_id"], use.row["split"])
+                entry.uses[number] = Use(use.owner, selection, use.row | {"split": side})
 
-    def _valid_uses(self) -> list[tuple[str, Use]]:
-        """Return (clip name, use) for each of this store's uses whose source and shot still exist.
-
-        Their rows get the source's current name and the shot's current columns. The clip of a search's hit needs only
-        its source.
-        """
+    def _sync_with_store(self) -> None:
+        """Drop this store's uses of sources and shots that it no longer has, and move clips to their proper paths."""
         owner = self._folder.owner
         uses = [(name, use) for name, entry in self._entries.items() for use in entry.uses if use.owner == owner]
-        source_names = self._folder.catalogue.current_names(use.row["source_id"] for _, use in uses)
-        shots = self._shots_by_bounds({use.row["source_id"] for _, use in uses if _is_shot(use.row)})
-        valid = []
+        rows = [*(use.row for _, use in uses), *self.chosen.values()]
+        source_names = self._folder.catalogue.current_names(row["source_id"] for row in rows)
+        shots = _Shots(self._folder.catalogue, set(source_names))
+        for row in self.chosen.values():
+            row["is_in_shot"] = shots.around(row) is not None  # a caller's own span need not be
+        valid_uses = []
         for name, use in uses:
-            source_id = use.row["source_id"]
-            shot_columns = shots.get((source_id, use.row["start"], use.row["end"])) if _is_shot(use.row) else {}
-            if source_id in source_names and shot_columns is not None:
-                row = use.row | shot_columns | {"source": source_names[source_id]}
-                valid.append((name, use._replace(row=row)))
-        return valid
-
-    def _shots_by_bounds(self, source_ids: set[str]) -> dict[tuple[str, float, float], Row]:
-        """Return each shot's manifest columns by (source id, start, end), under both its whole and clean bounds."""
-        if not source_ids:
-            return {}
-        catalogue = self._folder.catalogue
-        shots = {}
-        for shot in (
-            stored_shots(catalogue, source_ids=source_ids).drop_columns(["parts", "events", "crop"]).to_pylist()
-        ):
-            columns = {name: shot[name] for name in _SHOT_COLUMNS}
-            shots[shot["source_id"], shot["start"], shot["end"]] = columns
-            shots[shot["source_id"], shot["clean_start"], shot["clean_end"]] = columns
-        return shots
+            source = source_names.get(use.row["source_id"])
+            if source and (current := shots.refreshed(use.row)):
+                valid_uses.append((name, use._replace(row=current | {"source": source})))
+        new_names = self._copy_to_new_names({name: _path_of(use.row) for name, use in valid_uses})
+        for entry in self._entries.values():
+            entry.uses = [use for use in entry.uses if use.owner != owner]
+        for name, use in valid_uses:
+            path = new_names.get(name, name)
+            if posixpath.dirname(path) == (use.row.get("split") or ""):  # one that cannot move must still leave its side
+                self._entries[path].uses.append(use)
 
     def _copy_to_new_names(self, proper_name_by_current: dict[str, str]) -> dict[str, str]:
         """Copy each clip whose proper name differs from its current one, and return the new names by the old.
@@ -288,38 +267,41 @@ class ClipFolder:
         return new_names
 
     def _copy(self, old: str, new: str) -> None:
-        """Copy an intact clip to a new name, and record it. `publish` later deletes the old one."""
+        """Copy an intact clip to a new name, and record it. `save` later deletes the old one."""
         storage = self._folder.out.storage
         entry = self._entries[old]
         uri = self._folder.uri_of(new)
         with storage.writing(uri) as path, open(path, "wb") as copy:
-            copy.writelines(self._blocks(self._files[old]))
+            copy.writelines(self._folder.blocks(self._files[old]))
             if _equal_but_for_case(old, new) and all(use.owner == self._folder.owner for use in entry.uses):
                 # Where case is ignored, both names are one file. So the old goes now, before the copy gets its name.
                 self._folder.out.delete(old)
                 del self._entries[old]
         self.record(new, replace(entry, version=version_of(storage.stat(uri))))
 
-    def _blocks(self, file: Info) -> Iterator[bytes]:
-        """Read a file of the folder block by block."""
-        for start in range(0, file.size, BLOCK):
-            yield self._folder.out.storage.read(file.uri, start, start + BLOCK)
+
+def overlapping(clips: Iterable[Row]) -> Callable[[Row], bool]:
+    """Return a function that tells whether a clip shares any footage with one of these."""
+    spans = defaultdict[str, list[list[float]]](list)  # of each source: in order, and joined where they overlap
+    for clip in sorted(clips, key=itemgetter("start")):
+        of_source = spans[clip["source_id"]]
+        if of_source and clip["start"] <= of_source[-1][1]:
+            of_source[-1][1] = max(of_source[-1][1], clip["end"])
+        else:
+            of_source.append([clip["start"], clip["end"]])
+
+    def overlaps(clip: Row) -> bool:
+        of_source = spans[clip["source_id"]]
+        number = bisect_right(of_source, clip["start"], key=itemgetter(1))
+        return number < len(of_source) and of_source[number][0] < clip["end"]
+
+    return overlaps
 
 
-def _name_of(row: Row) -> str:
-    """Return the proper name for the clip of a manifest's row."""
-    return clip_name(row["source"], row["source_id"], row["start"], row["end"])
-
-
-def _is_shot(row: Row) -> bool:
-    """Tell whether a manifest's row is of a whole shot, and not of a search's hit."""
-    return bool(row.get("begins"))
+def _path_of(row: Row) -> str:
+    """Return the proper path in the folder for the clip of a manifest's row."""
+    return posixpath.join(row.get("split") or "", name_of(row))
 
 
 def _equal_but_for_case(first: str, second: str) -> bool:
     return first.casefold() == second.casefold()
-
-
-def _overlap(first: Row, second: Row) -> bool:
-    """Tell whether two clips overlap in time."""
-    return first["start"] < second["end"] and second["start"] < first["end"]

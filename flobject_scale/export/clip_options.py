@@ -9,8 +9,10 @@ from typing import Literal
 from flobject_scale.arguments import require_at_least
 from flobject_scale.errors import UsageError
 from flobject_scale.export.shares import shares_in
+from flobject_scale.names import SHARD_MEGABYTES
 
 SHORTEST_WINDOW = 0.04  # seconds, for a stride too
+_SMALLEST_SHARD = 0.01  # MB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class ClipOptions:
     size: str | int | None = None
     fit: Literal["crop", "pad"] | None = None
     fps: float | None = None
+    format: Literal["mp4", "webdataset"] = "mp4"
+    shard_size: float | None = None  # in MB
 
     def __post_init__(self) -> None:
         for name in ("window", "stride"):
@@ -39,6 +43,12 @@ class ClipOptions:
         for name in ("per_shot", "per_source"):
             if getattr(self, name) is not None:
                 require_at_least(1, **{name: getattr(self, name)})
+        if self.format not in ("mp4", "webdataset"):
+            raise UsageError(f"--format cannot be {self.format!r}; choose mp4 or webdataset")
+        if self.shard_size is not None and self.format != "webdataset":
+            raise UsageError("--shard-size is for --format webdataset")
+        if self.shard_size is not None and not _SMALLEST_SHARD <= self.shard_size < math.inf:
+            raise UsageError(f"--shard-size cannot be {self.shard_size:g}; give {_SMALLEST_SHARD} MB or more")
         if self.stride is not None and self.window is None:
             raise UsageError("--stride is for --window")
         if self.rank_by is not None and not (self.per_shot or self.per_source):
@@ -75,6 +85,10 @@ class ClipOptions:
         return {name: value for name, value in given.items() if value is not None}
 
     @property
+    def shard_bytes(self) -> int:
+        return round(1e6 * (self.shard_size or SHARD_MEGABYTES))
+
+    @property
     def is_training_set(self) -> bool:
         """Whether the export is more than shots as they are, and so gets a card."""
-        return any(self.choices.values()) or bool(self.clip_settings)
+        return any(self.choices.values()) or bool(self.clip_settings) or self.format == "webdataset"

@@ -23,7 +23,7 @@ from pydantic import BaseModel, ValidationError
 from flobject_scale.errors import MissingError, StorageError, UsageError
 from flobject_scale.export.lock import locked
 from flobject_scale.export.places import check_outside_stores
-from flobject_scale.files.storage import Info, absolute, is_in_bucket
+from flobject_scale.files.storage import BLOCK, Info, absolute, is_in_bucket
 from flobject_scale.progress import Progress
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import Reader
@@ -80,6 +80,18 @@ class _Ledger(BaseModel):
     index_digests: list[str] = []  # two while the index is being replaced
 
 
+def entry_for(path: str, facts: Row, recipe: str) -> LedgerEntry:
+    """Return the ledger's entry for what has been written to a local file. It lacks the `version` of its final place."""
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return LedgerEntry(facts=facts | {"size": os.path.getsize(path)}, recipe=recipe, sha256=digest)
+
+
+def version_of(file: Info) -> str:
+    """Return a text that changes whenever the file is written again."""
+    return f"{file.version}-{file.ctime}"
+
+
 class ExportFolder:
     """A locked export folder and its ledger. `owner` is the exporting store."""
 
@@ -91,6 +103,7 @@ class ExportFolder:
         self.owner = Owner(store.uri, self.catalogue.state.created)
         self._check_lock = check_lock
         self._ledger_path = f"{BOOKKEEPING}/{layout.kind}.json.gz"
+        self._stored_ledger = b""
         self._ledger = self._read_ledger()
         self._index, rows = _read_index(out, layout)
         # A folder with an index and no ledger can hold exported files that neither lists, as after a killed export.
@@ -106,6 +119,11 @@ class ExportFolder:
     def entries(self) -> dict[str, LedgerEntry]:
         """The files in the ledger, by their paths in the folder."""
         return self._ledger.entries
+
+    @property
+    def index(self) -> bytes | None:
+        """The list that users read, or None if the folder has none yet."""
+        return self._index
 
     @property
     def is_index_edited(self) -> bool:
@@ -126,11 +144,30 @@ class ExportFolder:
         """Return those of the files that exist, and are not in the ledger."""
         return self.find(name for name in names if name not in self.entries)
 
+    def is_as_written(self, file: Info, entry: LedgerEntry) -> bool:
+        """Tell whether a file is what the ledger says. It is hashed only if it was touched since the last check."""
+        if file.size != entry.facts.get("size"):
+            return False
+        if not entry.sha256 or entry.version == version_of(file):
+            return True
+        digest = hashlib.sha256()
+        for block in self.blocks(file):
+            digest.update(block)
+        return digest.hexdigest() == entry.sha256
+
+    def blocks(self, file: Info) -> Iterator[bytes]:
+        """Read a file of the folder block by block."""
+        for start in range(0, file.size, BLOCK):
+            yield self.out.storage.read(file.uri, start, start + BLOCK)
+
     def save_ledger(self) -> None:
-        """Write the ledger. Raise if another export has taken the lock."""
+        """Write the ledger, if it has changed. Raise if another export has taken the lock."""
         self._check_lock()
         text = self._ledger.model_dump_json(exclude_defaults=True)
-        self.out.write(self._ledger_path, gzip.compress(text.encode(), compresslevel=1, mtime=0))
+        data = gzip.compress(text.encode(), compresslevel=1, mtime=0)
+        if data != self._stored_ledger:
+            self.out.write(self._ledger_path, data)
+            self._stored_ledger = data
 
     def publish(self, index: bytes) -> None:
         """Replace the list that users read, such as the manifest, and then delete the files that have no use.
@@ -138,14 +175,17 @@ class ExportFolder:
         The ledger is saved before and after. In between it accepts the old and the new `index`, so that a killed export
         is not mistaken for a user's edit.
         """
-        earlier = [] if self._index is None else [_digest(self._index)]
-        self._ledger.index_digests = [*earlier, _digest(index)]
-        self.save_ledger()
-        self.out.write(self.layout.index, index)
-        self._index = index
         unused = [name for name, entry in self.entries.items() if not entry.uses]
+        if index != self._index:
+            earlier = [] if self._index is None else [_digest(self._index)]
+            self._ledger.index_digests = [*earlier, _digest(index)]
+            self.save_ledger()
+            self.out.write(self.layout.index, index)
+            self._index = index
+        elif unused:
+            self.save_ledger()
+        self.out.delete_many(unused)
         for name in unused:
-            self.out.delete(name)
             del self.entries[name]
         self._remove_empty_folders({posixpath.dirname(name) for name in unused} - {""})
         self._ledger.index_digests = [_digest(index)]
@@ -176,7 +216,8 @@ class ExportFolder:
     def _read_ledger(self) -> _Ledger:
         """Read the ledger, or return an empty one if there is none. Raise if it is damaged."""
         try:
-            return _Ledger.model_validate_json(gzip.decompress(self.out.read(self._ledger_path)))
+            self._stored_ledger = self.out.read(self._ledger_path)
+            return _Ledger.model_validate_json(gzip.decompress(self._stored_ledger))
         except MissingError:
             return _Ledger()
         except (ValidationError, EOFError, gzip.BadGzipFile, zlib.error):
@@ -237,25 +278,35 @@ def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
 
     `sources` has the `source` and `source_id` of each file that it will write, by path.
     """
+    check_replaceable(folder)
+    check_subfolders(folder, sources)
+    earlier_files = list(folder.entries)
+    if folder.has_only_index:  # with no ledger, an earlier export's files can be known only by their names
+        earlier_files += _files_named_by_store(folder)
+    for name in earlier_files:
+        folder.entries[name] = LedgerEntry()  # it has no use, so `publish` deletes it unless it is written again
+    check_names_free(folder, sources)
+    for name, row in sources.items():
+        folder.entries[name] = LedgerEntry([Use(folder.owner, selection="", row=row)])
+    folder.save_ledger()
+    folder.delete_staged_files()
+
+
+def check_replaceable(folder: ExportFolder) -> None:
+    """Raise if the folder's last export is another store's, or the user has edited its index."""
     index = folder.uri_of(folder.layout.index)
     owners = {use.owner for entry in folder.entries.values() for use in entry.uses}
     if owners and folder.owner not in owners:
         raise UsageError(f"{index} was exported from another store; choose another folder")
     if folder.is_index_edited:
         raise UsageError(f"{index} has been changed since it was exported; move it, or choose another folder")
-    _check_subfolders(folder, sources)
-    earlier_files = list(folder.entries)
-    if folder.has_only_index:  # with no ledger, an earlier export's files can be known only by their names
-        earlier_files += _files_named_by_store(folder)
-    for name in earlier_files:
-        folder.entries[name] = LedgerEntry()  # it has no use, so `publish` deletes it unless it is written again
-    if unlisted := folder.find_unlisted(sources):
+
+
+def check_names_free(folder: ExportFolder, names: Iterable[str]) -> None:
+    """Raise if a file that the ledger does not list has one of these paths."""
+    if unlisted := folder.find_unlisted(names):
         reason = f"is in the way, and no export of {folder.layout.kind} wrote it"
         raise UsageError(f"{folder.uri_of(min(unlisted))} {reason}; move it, or choose another folder")
-    for name, row in sources.items():
-        folder.entries[name] = LedgerEntry([Use(folder.owner, selection="", row=row)])
-    folder.save_ledger()
-    folder.delete_staged_files()
 
 
 def _files_named_by_store(folder: ExportFolder) -> list[str]:
@@ -271,7 +322,7 @@ def _files_named_by_store(folder: ExportFolder) -> list[str]:
     return [match.string for match in matches if match["id"] in known_prefixes]
 
 
-def _check_subfolders(folder: ExportFolder, names: Collection[str]) -> None:
+def check_subfolders(folder: ExportFolder, names: Collection[str]) -> None:
     """Raise if any of these files would go in a subfolder that is the store, or a symlink into it."""
     store = folder.catalogue.folder.uri
     for subfolder in {posixpath.dirname(name) for name in names}:

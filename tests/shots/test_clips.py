@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from flobject_scale.export.clip_folder import clip_name
+from flobject_scale.export.manifest import clip_name
 from flobject_scale.files import bucket as bucket_module
 from tests.support.films import difference, scenery, shot, transition, write_video
 from tests.support.stores import flobject, flobject_process, quick_store
