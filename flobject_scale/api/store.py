@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from flobject_scale.copies.duplicates.listing import Duplicate
     from flobject_scale.copies.matching.match import Match
     from flobject_scale.encoders.text_index import TextCost
-    from flobject_scale.export.clips import ExportedClips
     from flobject_scale.export.coco import Exported
     from flobject_scale.export.funnel import Step
+    from flobject_scale.export.outcome import ExportedClips
     from flobject_scale.export.tracks import ExportedTracks
     from flobject_scale.ingest.tally import Intake
     from flobject_scale.labels.annotate import Annotated

@@ -241,7 +241,7 @@ class ClipFolder:
             entry.uses = [use for use in entry.uses if use.owner != owner]
         for name, use in valid_uses:
             path = new_names.get(name, name)
-            if posixpath.dirname(path) == (use.row.get("split") or ""):  # one that cannot move must still leave its side
+            if posixpath.dirname(path) == (use.row.get("split") or ""):  # even one that cannot move leaves its side
                 self._entries[path].uses.append(use)
 
     def _copy_to_new_names(self, proper_name_by_current: dict[str, str]) -> dict[str, str]:

@@ -81,7 +81,7 @@ class _Ledger(BaseModel):
 
 
 def entry_for(path: str, facts: Row, recipe: str) -> LedgerEntry:
-    """Return the ledger's entry for what has been written to a local file. It lacks the `version` of its final place."""
+    """Return the ledger's entry for a local file, without the `version` that it will have in its final place."""
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return LedgerEntry(facts=facts | {"size": os.path.getsize(path)}, recipe=recipe, sha256=digest)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from flobject_scale.errors import UsageError
 from flobject_scale.export import packing
 from flobject_scale.export.folder import (
     BOOKKEEPING,
@@ -77,6 +78,7 @@ class ShardFolder:
         self._manifest = manifest_of([], descriptions)  # of the new set, without `SHARD`
         self._row_numbers: dict[str, int] = {}  # in that, by id
         self._is_packing = False
+        folder.delete_staged_files()
         self._inspect_files()
 
     def due(self) -> dict[str, Row]:
@@ -94,14 +96,13 @@ class ShardFolder:
         return any(not (entry.facts or entry.is_pending) for entry in self._entries.values())
 
     def begin_staging(self, names: Iterable[str]) -> None:
-        """List these hidden clips in the ledger before they are written, and clear away what killed exports left."""
+        """List these hidden clips in the ledger before they are written."""
         for name in names:
             row = self._wanted[_id_at(name)]
             self._entries[name] = LedgerEntry([self._use(row)], is_pending=True)
         if self._folder.index is None and not self._intact:  # so that the folder shows its format from the start
             self._publish()
         self._folder.save_ledger()
-        self._folder.delete_staged_files()
 
     def plan(self, shard_size: int) -> list[Unpacking]:
         """Choose the new set's shards, and return the tasks that copy their clips out of the shards that must go."""
@@ -153,7 +154,7 @@ class ShardFolder:
                 self._entries[_staged_path(id_)].uses = []
         else:
             self._entries[name] = replace(written, uses=pending.uses)
-            self._note_clip(_id_at(name), name, 0, written.facts, written.recipe)
+            self._note_file(name, self._entries[name])
 
     def save(self) -> None:
         """Write the ledger. Once packing has begun, also list the finished shards, and delete their hidden clips."""
@@ -168,21 +169,29 @@ class ShardFolder:
             yield from (self._wanted[id_] | {SHARD: name} for id_ in self._planned[name])
 
     def _inspect_files(self) -> None:
-        """Find the intact shards and the usable clips. Forget the files that have gone, or are now the user's."""
+        """Find the intact shards and the usable clips, and forget the files that have gone."""
         files = self._folder.find(self._entries)
         for name in sorted(self._entries, key=_is_shard, reverse=True):  # a hidden copy wins, as it needs no unpacking
             entry = self._entries[name]
             file = files.get(name)
-            if file is None or self._is_replaced(file, entry):
+            if file is None:
                 del self._entries[name]
             elif self._folder.is_as_written(file, entry):
                 entry.version = version_of(file)
-                if not _is_shard(name):
-                    self._note_clip(_id_at(name), name, 0, entry.facts, entry.recipe)
-                    continue
-                self._intact.add(name)
-                for use, offset in zip(entry.uses, entry.facts["offsets"], strict=False):  # none, if it was to go
-                    self._note_clip(clip_id(use.row), name, offset, use.row["facts"], use.row["recipe"])
+                self._note_file(name, entry)
+            elif self._is_replaced(file, entry):
+                raise UsageError(
+                    f"{file.uri} has been changed since it was exported; move it, or choose another folder"
+                )
+
+    def _note_file(self, name: str, entry: LedgerEntry) -> None:
+        """Note the clips in an intact file. One without uses was about to be deleted, and does not count."""
+        if entry.uses and _is_shard(name):
+            self._intact.add(name)
+            for use, offset in zip(entry.uses, entry.facts["offsets"], strict=True):
+                self._note_clip(clip_id(use.row), name, offset, use.row["facts"], use.row["recipe"])
+        elif entry.uses:
+            self._note_clip(_id_at(name), name, 0, entry.facts, entry.recipe)
 
     def _is_replaced(self, file: Info, entry: LedgerEntry) -> bool:
         """Tell whether a finished shard is now another whole tar file, as when the user has added captions to it."""
@@ -199,7 +208,7 @@ class ShardFolder:
         entry = self._entries[name]
         ids = self._ids_in(name)
         has_right_clips = all(use.row["recipe"] == self._recipe for use in entry.uses)
-        if not (ids and entry.recipe == str(shard_size) and has_right_clips and self._stored.keys() >= set(ids)):
+        if not (entry.recipe == str(shard_size) and has_right_clips and self._stored.keys() >= set(ids)):
             return False
         return entry.facts["rows"] == packing.digest_of(self._rows_of(name, ids))
 
