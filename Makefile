@@ -23,7 +23,7 @@ demo: setup
 # One process more than two cores, since many tests wait for Ray, a server or a browser.
 test: model
 	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
-	PYTHONPATH=$(PANDAS) $(BIN)/python -m pytest tests/shots/test_where.py -k ray_data
+	PYTHONPATH=$(PANDAS) $(BIN)/python -m pytest tests/shots/test_where.py tests/shots/test_shards.py -k ray_data
 
 # Peers for the benchmarks, apart because autofaiss needs an older numpy.
 peers: .venv-peers/.ready .venv-peers/dvr-scan/.ready

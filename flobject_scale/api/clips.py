@@ -19,8 +19,8 @@ from flobject_scale.export.funnel import Funnel
 from flobject_scale.export.manifest import MANIFEST
 from flobject_scale.export.outcome import ExportedClips
 from flobject_scale.export.selection import ALL_SHOTS, Selection, select_given
-from flobject_scale.export.shares import side_lines
 from flobject_scale.export.shards import export_shards
+from flobject_scale.export.shares import side_lines
 from flobject_scale.files.storage import Info, absolute
 from flobject_scale.shots.choosing import ShotChooser, Span
 from flobject_scale.store.catalogue import Catalogue

@@ -6,7 +6,7 @@ from flobject_scale.export.cutting import Cuts, PoolFor, recipe_of, without_lost
 from flobject_scale.export.descriptions import describe
 from flobject_scale.export.folder import export_folder
 from flobject_scale.export.manifest import rows_for
-from flobject_scale.export.outcome import ExportedClips, failures_of, sides_of
+from flobject_scale.export.outcome import ExportedClips, failures_of
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.store.folder import Folder
@@ -43,12 +43,10 @@ def export_clips(
                 clips.release_others(selection.key, wanted, [row for row, _ in failed])
         finally:
             clips.save()
-    listed = set(clips.listed())
     return ExportedClips(
         written=written,
         kept=len(wanted.keys() - due.keys()),
         failed=failures_of(failed),
         removed=clips.removed,
-        others=len(listed - wanted.keys() - due.keys()),
-        splits=sides_of(row for name, row in wanted.items() if name in listed),
+        others=len(set(clips.listed()) - wanted.keys() - due.keys()),
     )

@@ -39,7 +39,7 @@ def _descriptions(catalogue: Catalogue, settings: Settings, clips: pa.Table, pro
     columns |= {name: without_nan(clips[name]) for name in quality.COLUMN_NAMES}
     columns |= _group_names(catalogue, clips)
     columns["tags"] = _tags(catalogue, settings, clips)
-    columns["model_labelled"] = pa.repeat(pa.scalar(list(_MODEL_LABELLED), _WORDS), len(clips))
+    columns["model_labelled"] = pa.array([_MODEL_LABELLED] * len(clips), _WORDS)
     for name, values in _computed_columns(catalogue, clips, progress).items():
         columns[f"_{name}" if name.lower() in _OWN_NAMES else name] = values  # no user's name starts like that
     return pa.table(columns)

@@ -9,8 +9,8 @@ import hashlib
 import posixpath
 import re
 import tarfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -163,10 +163,9 @@ class ShardFolder:
         else:
             self._folder.save_ledger()
 
-    def listed(self) -> Iterator[Row]:
-        """Yield the row of each clip in a finished shard of the new set, with its `SHARD`."""
-        for name in self._intact & self._planned.keys():
-            yield from (self._wanted[id_] | {SHARD: name} for id_ in self._planned[name])
+    def counts(self) -> dict[str, int]:
+        """Return how many shards each side of the new set has."""
+        return dict(Counter(map(posixpath.dirname, sorted(self._planned))))
 
     def _inspect_files(self) -> None:
         """Find the intact shards and the usable clips, and forget the files that have gone."""
@@ -180,9 +179,7 @@ class ShardFolder:
                 entry.version = version_of(file)
                 self._note_file(name, entry)
             elif self._is_replaced(file, entry):
-                raise UsageError(
-                    f"{file.uri} has been changed since it was exported; move it, or choose another folder"
-                )
+                raise UsageError(f"{file.uri} has been changed since its export; move it, or choose another folder")
 
     def _note_file(self, name: str, entry: LedgerEntry) -> None:
         """Note the clips in an intact file. One without uses was about to be deleted, and does not count."""
@@ -213,9 +210,9 @@ class ShardFolder:
         return entry.facts["rows"] == packing.digest_of(self._rows_of(name, ids))
 
     def _plan_split(self, split: str | None, sizes: dict[str, int], shard_size: int) -> None:
-        """Plan one split's shards, given its samples' sizes by id. Their numbers have no gap, and only the last is small.
+        """Plan one split's shards, given its samples' sizes by id.
 
-        Shards that are up to date stay, except for those at the end that stand in the way of that.
+        Those that are up to date stay, except at the end: the numbers must have no gap, and only the last be small.
         """
         kept = sorted((name for name in self._intact if posixpath.dirname(name) == (split or "")), key=_number_of)
         weights = {id_: min(size, shard_size) for id_, size in sizes.items()}

@@ -8,7 +8,7 @@ from flobject_scale.export.cutting import Cuts, Failed, PoolFor, recipe_of, run_
 from flobject_scale.export.descriptions import describe
 from flobject_scale.export.folder import export_folder
 from flobject_scale.export.manifest import rows_for
-from flobject_scale.export.outcome import ExportedClips, failures_of, sides_of
+from flobject_scale.export.outcome import ExportedClips, failures_of
 from flobject_scale.export.shard_folder import SHARDS, ShardFolder
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
@@ -49,7 +49,7 @@ def export_shards(
         kept=len(wanted) - len(due),
         failed=failures_of(lost + failed),
         removed=0 if is_unfinished else removed,
-        splits=sides_of(shards.listed()),
+        shards=shards.counts(),
         is_unfinished=is_unfinished,
     )
 

@@ -139,6 +139,10 @@ def test_duplicates_clips_and_the_exit_status_come_through_a_job(cluster, s3, bu
     assert exported.returncode == 0, exported.stderr
     assert json.loads(exported.stdout)["written"] == len(list(tmp_path.glob("clips/**/*.mp4"))) == 1
 
+    packed = job("export", "clips", f"--out=s3://{bucket}/set", "--format=webdataset", "--window=0.4")
+    assert packed.returncode == 0, packed.stderr
+    assert s3.list_objects_v2(Bucket=bucket, Prefix="set/shard-")["KeyCount"] == 1
+
     s3.put_object(Bucket=bucket, Key="films/bad.mp4", Body=b"no video")
     failed = job("extract", films)
     assert failed.returncode == 1

@@ -23,6 +23,7 @@ from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.search.index import codes
 from flobject_scale.store import tables
 from flobject_scale.vision.tokens import unit
+from tests.shots.test_clips import manifest
 from tests.support.films import scenery, shot, write_video
 from tests.support.models import tiny_model, tiny_siglip
 from tests.support.serving import served
@@ -283,6 +284,13 @@ def test_a_near_miss_is_no_hit_but_comes_closest(real, absent):
 )
 def test_specific_and_general_words_find_what_is_there(real, words, film):
     assert film in {Path(hit.source).stem for hit in real.search(text=words)}
+
+
+def test_a_clip_is_tagged_only_with_what_surely_fits(real, tmp_path):
+    real.export_clips(tmp_path, window=1, end=3, size=32, fps=1)
+    tags = {(Path(row["source"]).stem, tag) for row in manifest(tmp_path) for tag in row["tags"]}
+    assert {tag for film, tag in tags if film == "davis-camel"} == {"camel"}
+    assert not any(film == "bigbuckbunny" for film, _ in tags)  # bear and rabbit score alike
 
 
 def test_the_command_says_what_came_closest(real):

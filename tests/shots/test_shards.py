@@ -7,6 +7,7 @@ import shutil
 import tarfile
 from itertools import chain
 from pathlib import Path
+from unittest.mock import patch
 
 import av
 import cv2
@@ -32,6 +33,10 @@ def film(path, seed):
     """2.4 s at twice the clips' size. Each frame shows its number."""
     pictures = numbered(shot(seed, 60, 96, 64, 1))
     return write_video(path, (cv2.resize(picture, (192, 128), interpolation=cv2.INTER_NEAREST) for picture in pictures))
+
+
+def seven(frames):
+    return [7.0] * len(frames)
 
 
 def shards_in(folder):
@@ -101,7 +106,7 @@ def test_webdataset_reads_every_clip_and_a_repeat_writes_nothing(store, out):
     assert len({row["source"] for row in manifest(out) if row["shard"] == "shard-000000.tar"}) > 1
     before = versions(out)
     again = flobject("export", "clips", f"--store={store.folder.uri}", f"--out={out}", "--workers=0", *WORDS)
-    assert f"in all: 18 clips, 0.002 hours, in {len(shards_in(out))} shards" in again.stdout
+    assert f"shards: {len(shards_in(out))}\n" in again.stdout
     assert versions(out) == before
 
 
@@ -147,8 +152,17 @@ def test_only_new_clips_are_encoded_as_the_corpus_and_the_filters_change(store, 
     assert not shards_in(out)
 
 
+def test_clips_change_sides_without_being_encoded_again(store, out):
+    for split in ({"train": 1}, {"a": 0.5, "b": 0.5}):
+        done = store.export_clips(out, split=split, **OPTIONS)
+        assert done.written == 0
+        assert sum(done.shards.values()) == len(shards_in(out))
+        assert all(row["split"] in split and row["shard"].startswith(f"{row['split']}/") for row in manifest(out))
+        assert_is_whole(out, 3 * CLIPS_A_FILM)
+
+
 def test_a_new_column_reaches_the_json_without_the_sources(store, out, tmp_path):
-    store.compute(lambda frames: [7.0] * len(frames), name="seven")
+    store.compute(seven)
     shutil.rmtree(tmp_path / "films")
     assert not store.export_clips(out, **OPTIONS).failed
     assert {row["seven"] for row in manifest(out)} == {7}
@@ -182,7 +196,7 @@ def test_a_damaged_shard_is_written_again(store, out):
     assert_is_whole(out, 3 * CLIPS_A_FILM)
 
 
-def test_a_stop_at_any_write_while_packing_costs_no_clip(store, out, tmp_path, monkeypatch):
+def test_a_stop_at_any_write_while_packing_costs_no_clip(store, out, tmp_path):
     """From the stop on, nothing more reaches the ledger or the manifest, as after a kill."""
     write = Folder.write
     allowed = 0
@@ -198,8 +212,7 @@ def test_a_stop_at_any_write_while_packing_costs_no_clip(store, out, tmp_path, m
     for stop in range(9):
         options = OPTIONS | {"shard_size": 0.031 + stop / 1000}
         allowed = stop
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Folder, "write", stopping)
+        with patch.object(Folder, "write", stopping), pytest.raises(KeyboardInterrupt):
             store.export_clips(out, **options)
         assert not store.export_clips(out, **options).failed
         assert_is_whole(out, 3 * CLIPS_A_FILM)
@@ -208,7 +221,7 @@ def test_a_stop_at_any_write_while_packing_costs_no_clip(store, out, tmp_path, m
 def test_a_killed_export_resumes(store, tmp_path):
     out = tmp_path / "out"
     command = ["export", "clips", "--store", store.folder.uri, "--out", out, "--workers=0", *WORDS]
-    status, _ = dying_run(command, tmp_path / "journal", below=f"{out}/manifest", at=1, side="after")
+    status, _ = dying_run(command, tmp_path / "journal", below="manifest", at=1, side="after")
     assert status == -9
     (out / ".shard-000000.tar.0a1b2c3d.tmp").write_bytes(b"half a shard")
     assert store.export_clips(out, **OPTIONS).written == 0
@@ -223,9 +236,9 @@ def test_the_two_formats_do_not_share_a_folder(store, out, tmp_path):
         store.export_clips(tmp_path / "files", **OPTIONS)
 
 
-def test_other_peoples_shards_are_safe(store, reference, out):
+def test_other_peoples_shards_are_safe(store, made, out):
     with pytest.raises(UsageError, match="from another store"):
-        reference.export_clips(out, **OPTIONS)
+        quick_store(made / "store").export_clips(out, **OPTIONS)
     theirs = out / f"shard-{len(shards_in(out)):06d}.tar"
     theirs.write_text("mine")
     with pytest.raises(UsageError, match="is in the way"):
@@ -253,6 +266,6 @@ def test_a_clip_that_is_larger_than_a_shard_has_its_own():
 @pytest.mark.parametrize(
     "options", [{"format": "tar"}, {"shard_size": 5}, {"format": "webdataset", "shard_size": float("nan")}]
 )
-def test_bad_options_are_refused(reference, tmp_path, options):
+def test_bad_options_are_refused(made, tmp_path, options):
     with pytest.raises(UsageError, match=r"--format|--shard-size"):
-        reference.export_clips(tmp_path / "out", **options)
+        quick_store(made / "store").export_clips(tmp_path / "out", **options)

@@ -12,9 +12,13 @@ import requests
 from flobject_scale import open_store
 from flobject_scale.encoders.text import Text
 from flobject_scale.errors import NotFoundError
+from flobject_scale.names import LIKELY_SCORE
+from flobject_scale.objects.groups import save_groups
 from flobject_scale.search.index.blocks import IndexBlock
+from flobject_scale.store.object_tables import stored_groups
 from flobject_scale.tracks import joining
 from flobject_scale.vision.boxes import overlaps
+from tests.shots.test_clips import manifest
 from tests.support.models import tiny_siglip
 from tests.support.serving import served
 from tests.support.stores import flobject, quick_store, rows, traces
@@ -174,6 +178,22 @@ def test_exports_of_hits_have_the_tracks(indexed, tmp_path):
         assert {row["track_id"] for row in csv.DictReader(file)} - {""} == set(ids(indexed.tracks()))
     done = flobject("export", "clips", *query, "--out", tmp_path / "clips", "--json")
     assert json.loads(done.stdout)["written"] == len(indexed.search(text="a square", min_score=0))
+
+
+def test_a_clips_row_names_the_groups_that_show_in_it(store, tmp_path):
+    track = store.tracks()[0]
+    with store._editing() as work:
+        save_groups(work, [row | {"guess": "ball"} for row in stored_groups(work.catalogue).to_pylist()])
+    store.edit_groups(track.group, name="mine")
+    store.export_clips(tmp_path / "out", window=0.5, size=32, fps=2)
+    tracks = [track for track in store.tracks() if track.score >= LIKELY_SCORE]
+    for row in manifest(tmp_path / "out"):
+        names = {track.name for track in tracks if track.start < row["end"] and row["start"] < track.end}
+        assert (row["groups"], row["guessed_groups"]) == (sorted(names - {""}), ["ball"] if "" in names else [])
+
+    store.edit_groups([group.id for group in store.groups()], hidden=True)
+    store.export_clips(tmp_path / "out", window=0.5, size=32, fps=2)
+    assert not any(row["groups"] or row["guessed_groups"] for row in manifest(tmp_path / "out"))
 
 
 def test_http_shows_and_exports_a_track(indexed):
