@@ -112,8 +112,8 @@ class ShardFolder:
         self._row_numbers = {id_: number for number, id_ in enumerate(ids)}
         json_size = max(map(len, map(json_of, self._manifest.slice(0, 1).to_pylist())), default=0)
         sizes = defaultdict[str | None, dict[str, int]](dict)  # of each split's samples, by id
-        for id_, row in zip(ids, rows, strict=True):
-            sizes[row.get("split")][id_] = packing.sample_size(row["size"], json_size)
+        for id_ in ids:
+            sizes[self._wanted[id_].get("split")][id_] = packing.sample_size(self._stored[id_].place.size, json_size)
         self._intact = {name for name in self._intact if self._is_up_to_date(name, shard_size)}
         for split, of_split in sizes.items():
             self._plan_split(split, of_split, shard_size)

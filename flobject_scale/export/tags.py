@@ -51,7 +51,7 @@ class Tagger:
         tags: list[list[str] | None] = []
         for clip in clips.select(["source_id", "start", "end", "parts"]).to_pylist():
             frames = by_source.get(clip["source_id"])
-            margins = _margins_for(clip, frames) if frames else []
+            margins = _margins_for(clip, frames) if frames else np.empty(0)
             tags.append(self._sure_words(np.mean(margins, axis=0)) if len(margins) else None)
         return tags
 
