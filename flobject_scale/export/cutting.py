@@ -1,9 +1,10 @@
 """Cutting clips out of their sources, on the workers. Each becomes one MP4 file in an export's folder."""
 
+import math
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +16,7 @@ from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.media.pieces import Clip, ClipFacts, Piece
 from flobject_scale.media.video.handle import Video
 from flobject_scale.progress import Advance, Progress
-from flobject_scale.settings import Settings
+from flobject_scale.settings import Clips, Settings
 from flobject_scale.stages.work import runs_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
@@ -23,9 +24,11 @@ from flobject_scale.store.folder import Folder, versioned
 
 _VERSION = 2  # raise it when what is inside a clip changes, and folders get their clips anew
 _SECONDS_PER_TASK = 30  # of footage that is decoded
+_SIZED_SECONDS_PER_TASK = 120  # as sized clips are several times as quick to encode
 _CLIPS_PER_TASK = 32  # which are all open at once
-# These two only decide whether workers are worth starting.
-_PIXELS_PER_SECOND = 100e6  # that one core encodes
+# These three only decide whether workers are worth starting.
+_DECODED_PIXELS = 500e6  # in a second, on one core
+_ENCODED_PIXELS = 80e6
 _ENCODER_THREADS = 4  # that one encoder keeps busy
 _CHECKPOINT_SHARE = 0.05  # of the time, at most, goes to rewriting the manifest on the way
 _PROBED_FILES = 4  # sources that each node must be able to read
@@ -74,14 +77,14 @@ class Cuts:
             by_source[row["source_id"]].append(row | {"file": name})
         sources = catalogue.sources.get_many(by_source)
         self._tasks = []
-        self._pixels = 0.0
+        self._core_seconds = 0.0
         self._unreachable: Failed = []
         for source_id, rows in by_source.items():
             source = sources[source_id]
             if file := catalogue.unchanged_file(source, settings.source):
                 rows.sort(key=itemgetter("start", "end"))
                 self._tasks.append(_Task(out, settings, file, rows, settings.clips.fps or source.rate, os.getpid()))
-                self._pixels += _pixels_per_second(source) * _seconds(rows)
+                self._core_seconds += _core_seconds(source, rows, settings.clips)
             else:
                 reason = "it is missing, changed or out of reach; `flobject relocate` follows a move"
                 self._unreachable += [(row, reason) for row in rows]
@@ -98,7 +101,7 @@ class Cuts:
 
     def run(self, pool: Pool, receiver: Receiver, progress: Progress) -> tuple[int, Failed]:
         """Have the workers write the clips. Return their number, and the failures."""
-        pool.expect(self._pixels / _PIXELS_PER_SECOND, _ENCODER_THREADS)
+        pool.expect(self._core_seconds, _ENCODER_THREADS)
         count = len(self.names)
         with progress.task("export", count, "clips") as advance:
             failed = run_tasks(pool, _export, self._tasks, receiver, advance)
@@ -142,14 +145,21 @@ def run_tasks(
     return failed
 
 
-def _pixels_per_second(source: Source) -> float:
-    """Return the pixels in one second of a source, assuming 720p at 25 fps for what is unknown."""
-    return (source.width or 1280) * (source.height or 720) * (source.rate or 25)
+def _core_seconds(source: Source, rows: list[Row], shape: Clips) -> float:
+    """Estimate one core's time for a source's clips, assuming 720p at 25 fps for what is unknown."""
+    size = (source.width or 1280, source.height or 720)
+    rate = source.rate or 25
+    decoded = math.prod(size) * rate * sum(_new_seconds(rows))
+    encoded = math.prod(shape.dimensions or size) * (shape.fps or rate) * sum(row["end"] - row["start"] for row in rows)
+    return decoded / _DECODED_PIXELS + encoded / _ENCODED_PIXELS
 
 
-def _seconds(rows: Iterable[Row]) -> float:
-    """Return the clips' total length."""
-    return sum(row["end"] - row["start"] for row in rows)
+def _new_seconds(rows: list[Row]) -> Iterator[float]:
+    """Yield the seconds of each clip that no earlier one has, and that so must be decoded for it."""
+    decoded_until = 0.0
+    for row in rows:
+        yield max(row["end"] - max(row["start"], decoded_until), 0)
+        decoded_until = max(decoded_until, row["end"])
 
 
 def _export(task: _Task) -> Done:
@@ -159,7 +169,7 @@ def _export(task: _Task) -> Done:
         video = Video.open(task.file, task.settings, task.pieces)
     except (BadInputError, UnavailableError) as error:
         return done._replace(failed=[(row, str(error)) for row in task.rows])
-    batches = _batches(task.rows)
+    batches = _batches(task.rows, _SIZED_SECONDS_PER_TASK if task.settings.clips.size else _SECONDS_PER_TASK)
     is_first_task = not task.pieces  # the smaller ones carry their pieces of the video's survey
     if len(batches) > 1 and is_first_task:  # so that all workers can start on a long film
         subtasks = [task._replace(rows=rows, pieces=_pieces_for(video, rows)) for rows in batches]
@@ -167,15 +177,11 @@ def _export(task: _Task) -> Done:
     return _write_clips(task, video)
 
 
-def _batches(rows: list[Row]) -> list[list[Row]]:
-    """Divide a source's clips, which are in order of time, among tasks. Footage that clips share counts once."""
-    seconds = {}
-    decoded_until = 0.0
-    for row in rows:
-        new_seconds = row["end"] - max(row["start"], decoded_until)
-        seconds[row["file"]] = max(new_seconds, _SECONDS_PER_TASK / _CLIPS_PER_TASK)
-        decoded_until = max(decoded_until, row["end"])
-    return list(runs_of(rows, lambda row: seconds[row["file"]], _SECONDS_PER_TASK))
+def _batches(rows: list[Row], seconds: float) -> list[list[Row]]:
+    """Divide a source's clips, which are in order of time, among tasks that each decode so many seconds."""
+    least = seconds / _CLIPS_PER_TASK
+    weights = {row["file"]: max(new, least) for row, new in zip(rows, _new_seconds(rows), strict=True)}
+    return list(runs_of(rows, lambda row: weights[row["file"]], seconds))
 
 
 def _pieces_for(video: Video, rows: list[Row]) -> tuple[Piece, ...]:
