@@ -175,9 +175,10 @@ def test_an_empty_side_is_reported(first, films):
 
 def test_a_busy_store_that_is_not_compared_is_refused(extracted, tmp_path):
     store = copy_of(extracted, tmp_path)
-    with Writer(store.folder) as writer, pytest.raises(StoreBusyError, match="--split needs `flobject duplicates"):
+    with Writer(store.folder) as writer:
         writer.commit()
-        store.export_clips(tmp_path / "out", split=HALVES)
+        with pytest.raises(StoreBusyError, match="--split needs `flobject duplicates"):
+            store.export_clips(tmp_path / "out", split=HALVES)
 
 
 def test_a_balanced_sample_needs_no_index(extracted):
