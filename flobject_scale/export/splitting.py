@@ -12,13 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.copies.duplicates.families import Videos, families_with_newcomers
+from flobject_scale.copies.duplicates.families import Videos, stored_families
 from flobject_scale.copies.duplicates.graphs import components
 from flobject_scale.copies.duplicates.intros import SharedSpans, are_common
 from flobject_scale.export.seeding import draws
 from flobject_scale.shots.table import durations_of, stored_shots
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.copy_tables import compared_until, stored_pairs
 from flobject_scale.store.span_sets import SpanSet
 
 _NOBODY = -1  # in place of a side
@@ -39,10 +38,7 @@ class Split(NamedTuple):
     @classmethod
     def of_store(cls, catalogue: Catalogue, shares: Mapping[str, float], seed: int) -> Self:
         """Split all of a store's videos, by what `duplicates` has found so far."""
-        videos = Videos.stored(catalogue)
-        spans = SharedSpans.of(stored_pairs(catalogue), videos.source_ids)
-        videos = videos._replace(families=families_with_newcomers(videos, spans, compared_until(catalogue.state)))
-        split = cls.of(videos, spans, shares, seed)
+        split = cls.of(*stored_families(catalogue), shares, seed)
         return split._replace(intros=_with_their_shots(catalogue, split.intros))
 
     @classmethod

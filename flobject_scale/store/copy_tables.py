@@ -28,7 +28,8 @@ FRESH = "fresh links"  # a count that a file of links has until the pairs have b
 _ALIGNMENT = [("offset", pa.float64()), ("speed", pa.float64()), ("view", pa.list_(pa.float64()))]
 
 # Each piece that is done has a row with no `b_id`, which says how much of the frame its picture has `filled`, and
-# whether it `lacked_video` that it needed. A still lasts from 0 to 1 here.
+# whether it `lacked_video` that it needed. A still lasts from 0 to 1 here. A row with a `same_view_id` has no `b_id`
+# either: that source shows the same view, and too little moves to tell whether it is a copy.
 LINKS = pa.schema(
     [
         ("a_id", pa.string()),
@@ -37,6 +38,7 @@ LINKS = pa.schema(
         *((name, pa.float64()) for name in ("a_start", "a_end", "score", "filled")),
         *_ALIGNMENT,
         *((name, pa.bool_()) for name in ("is_inset", "lacked_video")),
+        ("same_view_id", pa.string()),
     ]
 )
 

@@ -17,7 +17,7 @@ from flobject_scale.copies.duplicates.families import are_families_current
 from flobject_scale.errors import StoreBusyError, UsageError
 from flobject_scale.export.splitting import Split
 from flobject_scale.store.writer import Writer
-from tests.support.films import handheld, write_video
+from tests.support.films import handheld, scenery, write_video
 from tests.support.stores import flobject, quick_store
 
 SIZE = {"extract__size": 180, "extract__every": 1}
@@ -30,12 +30,14 @@ SMALL = ["--size", 32, "--fps", 2]
 
 @pytest.fixture(scope="module")
 def films(tmp_path_factory):
-    """The later files are a copy of `b`, and a compilation of `a` and `b`."""
+    """The later files are copies of `b` and `still`, and a compilation of `a` and `b`."""
     folder = tmp_path_factory.mktemp("films")
     random = np.random.default_rng(0)
     for seed, name in enumerate("ab"):
         write_video(folder / f"first/{name}.mp4", handheld(seed, FRAMES))
     altered_clip(list(frames_of(folder / "first/a.mp4", 0.52)), ["mirror"], random, folder / "first/excerpt.mp4")
+    write_video(folder / "first/still.mp4", [scenery(5)] * FRAMES)
+    altered_clip(list(frames_of(folder / "first/still.mp4")), ["half the size"], random, folder / "later/held.mp4")
     for number in range(3):
         pictures = chain(handheld(3, INTRO_FRAMES), handheld(10 + number, FRAMES))
         write_video(folder / f"first/episode{number}.mp4", pictures)
@@ -111,6 +113,10 @@ def test_a_later_copy_joins_its_original(grown):
     assert all(each["b"] == each["copy"] for each in (sides(grown, seed) for seed in SEEDS))
 
 
+def test_a_copy_in_which_nothing_moves_joins_its_original(grown):
+    assert all(each["still"] == each["held"] for each in (sides(grown, seed) for seed in SEEDS))
+
+
 def test_a_later_compilation_is_left_out_only_if_it_ties_two_sides(grown):
     splits = [sides(grown, seed) for seed in SEEDS]
     assert {(each["a"] == each["b"], "compilation" in each) for each in splits} == {(True, True), (False, False)}
@@ -164,7 +170,7 @@ def test_a_dry_run_is_provisional_and_writes_nothing(extracted):
     length = extracted.reader.state().length
     result = export(extracted, "--dry-run", "--json", "--split", "train=0.5,val=0.5")
     assert "provisional" in result.stderr
-    assert sum(side["sources"] for side in json.loads(result.stdout)["steps"][-1]["sides"]) == 6
+    assert sum(side["sources"] for side in json.loads(result.stdout)["steps"][-1]["sides"]) == 7
     assert extracted.reader.state().length == length
 
 

@@ -14,11 +14,22 @@ import pyarrow.compute as pc
 from flobject_scale.copies.duplicates.graphs import components, spanning_forest
 from flobject_scale.copies.duplicates.intros import SharedSpans, are_common
 from flobject_scale.stages.coverage import Coverage, Covered
+from flobject_scale.stages.table_files import reading_batches
 from flobject_scale.stages.work import Work
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.copy_tables import COMPARED, FRESH, RECIPE, compared_until, stored_pairs
+from flobject_scale.store.copy_tables import (
+    COMPARED,
+    FRESH,
+    LINKS,
+    RECIPE,
+    compared_until,
+    link_files,
+    links_in,
+    stored_pairs,
+)
 from flobject_scale.store.digests import head_of
 
+_SAME_VIEW_SHARE = 0.5  # of the shorter video
 _SOURCE_COLUMNS = ["source_id", "kind", "content", "duration", "frames", "arrival", "family"]
 _VIDEOS = pa.schema(
     [("source_id", pa.string()), ("length", pa.float64()), ("arrival", pa.int64()), ("family", pa.string())]
@@ -70,18 +81,52 @@ def record_families(work: Work) -> None:
     if not pairs_file or first_new == work.serial:
         return
     pairs = stored_pairs(catalogue)
-    videos = Videos.stored(catalogue, {*pc.unique(pairs["a_id"]).to_pylist(), *pc.unique(pairs["b_id"]).to_pylist()})
-    families = families_with_newcomers(videos, SharedSpans.of(pairs, videos.source_ids), first_new)
+    views = _same_views(catalogue, first_new)
+    sides = [table[side] for table in (pairs, views) for side in ("a_id", "b_id")]
+    videos = Videos.stored(catalogue, {source_id for side in sides for source_id in pc.unique(side).to_pylist()})
+    families = families_with_newcomers(videos, _spans_among(videos, pairs, views), first_new)
     has_joined = families != videos.families
     joined = dict(zip(videos.source_ids.filter(has_joined).to_pylist(), families[has_joined].astype(str), strict=True))
     if not first_new:  # a source of format 1 has no hash yet, and must keep its family when it gets one
-        unhashed = catalogue.sources.where(
-            pc.match_substring(pc.field("content"), "--") & (pc.field("kind") == "video")
-        )
+        has_no_hash = pc.match_substring(pc.field("content"), "--")
+        unhashed = catalogue.sources.where(has_no_hash & (pc.field("kind") == "video"))
         joined = {source.source_id: source.family_key for source in unhashed} | joined
     sources = catalogue.sources.get_many(joined).values()
     rows = [source.model_copy(update={"family": str(joined[source.source_id])}) for source in sources]
     work.commit([pairs_file.model_copy(update={"notes": pairs_file.notes | {COMPARED: work.serial}})], put=rows)
+
+
+def stored_families(catalogue: Catalogue) -> tuple[Videos, SharedSpans]:
+    """Return all videos, and the spans that they are known to share. A newcomer gets its family by those."""
+    videos = Videos.stored(catalogue)
+    spans = _spans_among(videos, stored_pairs(catalogue), _same_views(catalogue, 0))
+    return videos._replace(families=families_with_newcomers(videos, spans, compared_until(catalogue.state))), spans
+
+
+def _same_views(catalogue: Catalogue, first_serial: int) -> pa.Table:
+    """Return as pairs the spans in which a piece, from some shard on, shows another source's view with no motion."""
+    files = [file for file in link_files(catalogue) if file.overlaps(first_serial, catalogue.state.serial or 0)]
+    parts = [LINKS.empty_table()]
+    for batch in reading_batches(files):
+        parts += [links.filter(links["same_view_id"].is_valid()) for links in links_in(catalogue.folder, batch)]
+    views = pa.concat_tables(parts)
+    columns = {name: views[name] for name in ("a_id", "a_start", "a_end")} | {"b_id": views["same_view_id"]}
+    for bound in ("start", "end"):
+        columns[f"b_{bound}"] = pc.add(views["offset"], pc.multiply(views["speed"], views[f"a_{bound}"]))
+    return pa.table(columns)
+
+
+def _spans_among(videos: Videos, pairs: pa.Table, same_views: pa.Table) -> SharedSpans:
+    """Return the pairs of some videos, with the same views that make up most of one video or are a common intro.
+
+    Those may be copies in which nothing moves. The others are what different hours of a fixed camera have in common.
+    """
+    views = SharedSpans.of(same_views, videos.source_ids)
+    _, pair_numbers = np.unique(views.videos @ [len(videos.lengths), 1], return_inverse=True)
+    seconds = np.bincount(pair_numbers, (views.ends - views.starts)[:, 0])[pair_numbers]
+    is_most = seconds >= _SAME_VIEW_SHARE * videos.lengths[views.videos].min(axis=1)
+    views = views.take(is_most | are_common(views, videos.lengths, np.unique(videos.families, return_inverse=True)[1]))
+    return SharedSpans(*map(np.concatenate, zip(SharedSpans.of(pairs, videos.source_ids), views, strict=True)))
 
 
 def families_with_newcomers(videos: Videos, spans: SharedSpans, first_new: int) -> np.ndarray:

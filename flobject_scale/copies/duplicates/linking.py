@@ -86,25 +86,30 @@ class _PieceLinker:
         first_sampled = min(1, len(self._usable_rows) - 1)  # the second frame, if there is one
         self._sampled_rows = self._usable_rows[first_sampled::_FRAMES_PER_VARIANT_TEST]
         self._recently_decoded: list[Footage] = []
+        self._same_views = defaultdict[str, list[Placement]](list)  # ambiguous placements, by the other source's id
         self.has_lacked_video = False  # whether the source's file was needed, and could not be read
 
     def links(self) -> Iterator[Row]:
-        """Yield a row for each span of about a second or more that the piece shares with another source."""
+        """Yield a row for each span of about a second or more that the piece shares with another source.
+
+        Then come those in which a source with no link shows the same view, and too little moves to tell more.
+        """
         min_length = min(_MIN_LINK_SECONDS, _MIN_LINK_SHARE * (self._source.duration or 1))
         to_upright = np.linalg.matrix_power(TURN_BACK, self._quarters)
         for other, placements in self._verify_candidates():
+            self._same_views.pop(other.source_id, None)
             for placement in merge_placements(placements):
                 if placement.length >= min_length:
                     yield {
+                        **_span_columns(placement),
                         "b_id": other.source_id,
-                        "a_start": placement.query_start,
-                        "a_end": placement.query_end,
-                        "offset": placement.clock.offset,
-                        "speed": placement.clock.speed,
-                        "score": placement.score,
                         "view": (to_upright @ placement.view)[:2].ravel().tolist(),
                         "is_inset": self._is_inset(other, placement),
                     }
+        for other_id, placements in self._same_views.items():
+            for placement in merge_placements(placements):
+                if placement.length >= min_length:
+                    yield _span_columns(placement) | {"same_view_id": other_id}
 
     def filled_share(self) -> float:
         """Return the share of the frame that the picture fills, as the median over a sample of frames.
@@ -180,7 +185,10 @@ class _PieceLinker:
         measured by decoding the whole span that voted.
         """
         voted_frames = self._stored.between(min(voted_times) - MARGIN, max(voted_times) + MARGIN)
-        placements = self._sure_placements(other, voted_frames, anchor)
+        found = self._placements(other, voted_frames, anchor)
+        placements = [placement for placement in found if not placement.is_ambiguous]
+        if may_decode:  # which rules out the many hours of one camera
+            self._same_views[other.source_id] += [placement for placement in found if placement.is_ambiguous]
         if placements and not any(self._may_continue(other, placement, voted_times) for placement in placements):
             return placements
         if not placements and may_decode:
@@ -209,12 +217,15 @@ class _PieceLinker:
     def _sure_placements(
         self, other: Source, query: Footage | None, anchor: Anchor, speed: float = 1
     ) -> list[Placement]:
-        """Align some of the piece's frames with another video, and return the placements that are not ambiguous."""
+        """Return the placements that are not ambiguous."""
+        return [placement for placement in self._placements(other, query, anchor, speed) if not placement.is_ambiguous]
+
+    def _placements(self, other: Source, query: Footage | None, anchor: Anchor, speed: float = 1) -> list[Placement]:
+        """Align some of the piece's frames with another video."""
         if query is None or not len(query.times):
             return []
         margin = WIDE_MARGIN if query.is_dense else MARGIN
-        placements = place_near_anchor(self._catalogue, other, query, anchor, margin, speed)
-        return [placement for placement in placements if not placement.is_ambiguous]
+        return place_near_anchor(self._catalogue, other, query, anchor, margin, speed)
 
     def _may_continue(self, other: Source, placement: Placement, voted_times: Sequence[float]) -> bool:
         """Tell whether a match may go on beyond a placement, which ended only for lack of frames to compare.
@@ -279,6 +290,16 @@ class _PieceLinker:
         footage = Footage.of_proxy(proxy).turned(self._quarters)
         self._recently_decoded = [footage, *self._recently_decoded[:1]]
         return footage
+
+
+def _span_columns(placement: Placement) -> Row:
+    return {
+        "a_start": placement.query_start,
+        "a_end": placement.query_end,
+        "offset": placement.clock.offset,
+        "speed": placement.clock.speed,
+        "score": placement.score,
+    }
 
 
 def _other_sources(source: Source) -> FrameFilter:
