@@ -26,6 +26,8 @@ from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.video.timeline import survey
 from flobject_scale.settings import Extract
 from flobject_scale.shots.looks import looks_of
+from flobject_scale.vision.activity import activity_in
+from flobject_scale.vision.camera_path import camera_path
 from flobject_scale.vision.picture import grey, resized, scaled
 
 FRAMES = sized(75, 12)  # of a generated clip
@@ -295,6 +297,12 @@ def shake(folder):
     )
 
 
+def path_seconds(pictures, step_seconds, path):
+    """What a shot's camera path costs, with the further pictures that are then registered."""
+    with_path, without = (cpu_seconds(partial(activity_in, pictures, step_seconds, each), 15) for each in (path, None))
+    return with_path - without + cpu_seconds(partial(camera_path, pictures, np.arange(len(pictures))), 15)
+
+
 def cost(_):
     """The camera's path as a share of extraction, and the milliseconds of a stored frame's look."""
     cv2.setNumThreads(1)
@@ -302,11 +310,10 @@ def cost(_):
     for name in ("movies/bigbuckbunny.mp4", "movies/bikes.mp4", "people/mmaction-basketball.mp4"):
         with data(f"clips/{name}").open("rb") as file:
             extract = partial(extract_piece, file, survey(file)[0], Extract())
-            with mock.patch.object(watching, "camera_path", wraps=watching.camera_path) as spy:
+            with mock.patch.object(watching, "activity_in", wraps=activity_in) as spy:
                 frames = [row | {"frame_id": "", "motion": None} for row in extract().rows]
-            path_seconds = sum(cpu_seconds(partial(watching.camera_path, *call.args), 5) for call in spy.mock_calls)
-            look_seconds = cpu_seconds(partial(looks_of, frames, name), 5)
-            rows.append([name, 100 * path_seconds / cpu_seconds(extract, 3), 1000 * look_seconds / len(frames)])
+            share = sum(path_seconds(*call.args) for call in spy.mock_calls) / cpu_seconds(extract, 3)
+            rows.append([name, 100 * share, 1000 * cpu_seconds(partial(looks_of, frames, name), 5) / len(frames)])
     table(["video", "the path, % of extraction", "ms a look"], rows)
 
 

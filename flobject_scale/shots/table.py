@@ -62,7 +62,7 @@ class ShotsTable(DerivedTable):
     stage = "shots"
     place = "shots"
     schema = SHOTS
-    recipe = "5"
+    recipe = "6"
     seconds_a_frame = 0.003
     is_by_source = True
 

@@ -13,29 +13,39 @@ from flobject_scale.vision.picture import halved
 WEIGHTS_FILE = Path(__file__).with_name("text.npz")
 STRIDES = (1, 2, 2, 1, 1)  # of the hidden layers
 _BLOCK = 16  # pixels a side, for which the last layer has one output a quarter
-# The log odds at which a cell counts. At half size more things look like letters.
-_LIKELY = 0.5
-_LIKELY_AT_HALF_SIZE = 2
+_SURE = (-3, 4)  # log odds, beyond which one cell says no more about its line
 
 
 def share_under_text(picture: np.ndarray) -> float:
     """Return the share of an RGB picture, of about 256 lines, that lines of overlaid text cover."""
     logits = _text_logits(picture)
-    share = np.mean(logits > _LIKELY)
+    share = _share_in_lines(logits, length=15, least_mean=1)
     if logits.max() > 0 and min(picture.shape[:2]) >= 2 * _BLOCK:  # large letters show better at half size
-        share = max(share, np.mean(_text_logits(halved(picture)) > _LIKELY_AT_HALF_SIZE))
-    return float(share)
+        share = max(share, _share_in_lines(_text_logits(halved(picture)), length=11, least_mean=2))
+    return share
+
+
+def _share_in_lines(logits: np.ndarray, length: int, least_mean: float) -> float:
+    """Return the share of cells that are likely text, and lie among `length` in a row that have such mean log odds.
+
+    Subtitles and captions make long level lines. Logos, and signs in the scene, seldom do.
+    """
+    is_middle = cv2.blur(logits.clip(*_SURE), (length, 1), borderType=cv2.BORDER_CONSTANT) > least_mean
+    in_line = cv2.dilate(is_middle.view(np.uint8), np.ones((1, length), np.uint8)).view(bool)
+    return float(np.mean(in_line & (logits > 0)))
 
 
 def _text_logits(picture: np.ndarray) -> np.ndarray:
-    """Return the log odds that each 8 x 8 cell of an RGB picture lies in a line of text, in no set order."""
+    """Return the log odds that each 8 x 8 cell of an RGB picture lies in a line of text, (rows, columns)."""
     weights = _weights()
     hidden = network_input(picture).astype(np.float32)
     for number, stride in enumerate(STRIDES):
         hidden = _convolved(hidden, weights[f"{number}"], stride)
         hidden += weights[f"{number}.bias"]
         np.maximum(hidden, 0, out=hidden)
-    return (hidden @ weights["out"] + weights["out.bias"]).ravel()
+    rows, columns, _ = hidden.shape
+    quarters = (hidden @ weights["out"] + weights["out.bias"]).reshape(rows, columns, 2, 2)
+    return quarters.swapaxes(1, 2).reshape(2 * rows, 2 * columns)
 
 
 def network_input(picture: np.ndarray) -> np.ndarray:
