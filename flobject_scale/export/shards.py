@@ -6,12 +6,13 @@ from flobject_scale.export.choosing import ChosenClips
 from flobject_scale.export.clip_folder import overlapping
 from flobject_scale.export.cutting import Cuts, Failed, PoolFor, recipe_of, run_tasks, without_lost_sources
 from flobject_scale.export.descriptions import describe
-from flobject_scale.export.folder import export_folder
+from flobject_scale.export.folder import Row, export_folder
 from flobject_scale.export.manifest import rows_for
 from flobject_scale.export.outcome import ExportedClips, failures_of
 from flobject_scale.export.shard_folder import SHARDS, ShardFolder
 from flobject_scale.progress import Progress
-from flobject_scale.settings import Settings
+from flobject_scale.settings import Access, Settings
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Folder
 
 
@@ -39,7 +40,8 @@ def export_shards(
             with pool_for(cuts.probed_files) as pool:
                 written, failed = cuts.run(pool, shards, progress)
                 removed = len(shards.leaving())
-                is_unfinished = _would_lose_clips(shards, failed, selection.is_complete)
+                out_of_reach = _out_of_reach(folder.catalogue, settings.source, failed)
+                is_unfinished = _would_lose_clips(shards, out_of_reach, selection.is_complete)
                 if not is_unfinished:
                     _pack(pool, shards, shard_size, progress)
         finally:
@@ -54,14 +56,21 @@ def export_shards(
     )
 
 
-def _would_lose_clips(shards: ShardFolder, failed: Failed, is_complete: bool) -> bool:
-    """Tell whether clips would leave the shards only because a query failed, or the clips that replace them did.
+def _out_of_reach(catalogue: Catalogue, access: Access, failed: Failed) -> list[Row]:
+    """Return the failed clips whose source cannot be reached. The others would only fail again."""
+    sources = catalogue.sources.get_many({row["source_id"] for row, _ in failed})
+    missing_ids = {id_ for id_, source in sources.items() if not catalogue.unchanged_file(source, access)}
+    return [row for row, _ in failed if row["source_id"] in missing_ids]
+
+
+def _would_lose_clips(shards: ShardFolder, out_of_reach: list[Row], is_complete: bool) -> bool:
+    """Tell whether clips would leave the shards only because a query failed, or their replacements are out of reach.
 
     To keep them in the new set would mix two shapes or lengths, so the old set then stays whole.
     """
-    if failed and shards.has_unknown_shards:
+    if out_of_reach and shards.has_unknown_shards:
         return True
-    is_irreplaceable = overlapping(row for row, _ in failed)
+    is_irreplaceable = overlapping(out_of_reach)
     return any(not is_complete or is_irreplaceable(row) for row in shards.leaving())
 
 

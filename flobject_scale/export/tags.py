@@ -16,8 +16,7 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import source_id_of
 
 # The best of hundreds of words scores well by chance, so a tag needs far more than a search's hit.
-_SURE_THING = 0.9
-_SURE_SCENE = 0.96
+_SURE_SCORE = 0.96
 
 
 class _Representatives(NamedTuple):
@@ -37,7 +36,7 @@ class Tagger:
         self._words = encoder.lexicon.words
         self._directions = encoder.lexicon.directions_of(set(self._words.tolist()))
         is_scene = np.isin(self._words, word_lists().scenes)
-        self._kinds = [(np.flatnonzero(~is_scene), _SURE_THING), (np.flatnonzero(is_scene), _SURE_SCENE)]
+        self._kinds = [np.flatnonzero(~is_scene), np.flatnonzero(is_scene)]
 
     @classmethod
     def of(cls, catalogue: Catalogue, settings: Settings) -> Self | None:
@@ -57,8 +56,8 @@ class Tagger:
 
     def _sure_words(self, margins: np.ndarray) -> list[str]:
         """Return the best word of each kind, if it fits well enough."""
-        best = [(words[margins[words].argmax()], least) for words, least in self._kinds if len(words)]
-        return [str(self._words[word]) for word, least in best if chance_of(margins[word]) >= least]
+        best = [words[margins[words].argmax()] for words in self._kinds if len(words)]
+        return [str(self._words[word]) for word in best if chance_of(margins[word]) >= _SURE_SCORE]
 
     def _representatives(self, source_ids: list[str]) -> dict[str, _Representatives]:
         """Read the stored vectors of some sources, and score them against every word."""

@@ -18,6 +18,7 @@ import webdataset
 from flobject_scale.cluster.session import session
 from flobject_scale.errors import UsageError
 from flobject_scale.export import packing
+from flobject_scale.media.video.handle import Video
 from flobject_scale.settings import Access
 from flobject_scale.store.folder import Folder
 from tests.shots.test_clips import BITS, manifest, numbered
@@ -187,6 +188,18 @@ def test_a_missing_source_is_reported_and_the_rest_are_packed(store, tmp_path):
     (tmp_path / "films/a.mp4").unlink()
     assert [failure.clips for failure in store.export_clips(tmp_path / "out", **OPTIONS).failed] == [CLIPS_A_FILM]
     assert_is_whole(tmp_path / "out", 2 * CLIPS_A_FILM)
+
+
+def test_a_clip_that_cannot_be_cut_is_reported_and_holds_nothing_up(store, out):
+    write_clips = Video.write_clips
+
+    def without_first(video, clips, settings):
+        return ["damaged", *write_clips(video, clips[1:], settings)]
+
+    with patch.object(Video, "write_clips", without_first):
+        done = quick_store(store.folder.uri, clips__crf=20).export_clips(out, **OPTIONS)
+    assert [(failure.reason, failure.clips) for failure in done.failed] == [("damaged", 1)] * 3
+    assert_is_whole(out, 3 * (CLIPS_A_FILM - 1))
 
 
 def test_a_damaged_shard_is_written_again(store, out):
