@@ -44,8 +44,8 @@ FRAMES = pa.schema(
         ("camera", pa.list_(pa.float64())),
         ("flow", pa.list_(pa.float32())),
         ("motion", pa.list_(pa.float32())),
-        ("camera_path", pa.list_(pa.float32())),
         ("image", pa.binary()),
+        ("camera_path", pa.list_(pa.float32())),
         ("next_image", pa.binary()),
         ("dense_flow", pa.list_(pa.float32())),
     ]
