@@ -50,7 +50,7 @@ class Split(NamedTuple):
         first_families = np.unique(families[videos.arrivals == videos.arrivals.min(initial=2**62)])
         sides = _sides(draws(seed, "split", keys), sizes, first_families)[families]
 
-        is_common = are_common(spans, videos.lengths, families)
+        is_common = are_common(spans, videos.lengths, families, videos.arrivals)
         # Earlier videos win. Among those that came together, a small side can spare least.
         precedence = np.lexsort((videos.lengths, sizes[sides], videos.arrivals))
         is_left_out = _clashing(spans.take(~is_common), sides, precedence)

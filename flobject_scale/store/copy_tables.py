@@ -29,7 +29,7 @@ _ALIGNMENT = [("offset", pa.float64()), ("speed", pa.float64()), ("view", pa.lis
 
 # Each piece that is done has a row with no `b_id`, which says how much of the frame its picture has `filled`, and
 # whether it `lacked_video` that it needed. A still lasts from 0 to 1 here. A row with a `same_view_id` has no `b_id`
-# either: that source shows the same view, and too little moves to tell whether it is a copy.
+# either: that source shows the same view, but no copy could be verified, perhaps because it `is_static`.
 LINKS = pa.schema(
     [
         ("a_id", pa.string()),
@@ -39,6 +39,7 @@ LINKS = pa.schema(
         *_ALIGNMENT,
         *((name, pa.bool_()) for name in ("is_inset", "lacked_video")),
         ("same_view_id", pa.string()),
+        ("is_static", pa.bool_()),
     ]
 )
 

@@ -126,6 +126,19 @@ def test_copies_join_their_originals_though_a_compilation_of_both_comes_with_the
     assert split.sides[3:].tolist() == split.sides[:2].tolist()
 
 
+def test_later_compilations_that_open_with_an_earlier_clip_make_it_no_intro():
+    first = [[own(-1, 5)], *([own(number)] for number in range(8))]
+    *_, stage = stages_of(first, [[own(-1, 5), own(number)] for number in range(4)])
+    for seed in range(5):
+        split = Split.of(*stage, SHARES, seed)
+        assert split.is_left_out[9:].tolist() == (split.sides[1:5] != split.sides[0]).tolist()
+
+
+def test_an_intro_stays_one_when_its_own_files_come_later():
+    *_, stage = stages_of([[INTRO, own(number)] for number in range(4)], [[INTRO]] * 3)
+    assert not Split.of(*stage, SHARES, 0).is_left_out.any()
+
+
 def test_two_films_that_are_paired_only_with_a_third_are_not_on_two_sides():
     """The third is left out, and the pair of the last film with the second is not listed, as for an inset."""
     *_, (videos, spans) = stages_of([[own(0)], [own(1)]], [[own(0), own(1)]], [[own(1)]])

@@ -104,29 +104,35 @@ def stored_families(catalogue: Catalogue) -> tuple[Videos, SharedSpans]:
 
 
 def _same_views(catalogue: Catalogue, first_serial: int) -> pa.Table:
-    """Return as pairs the spans in which a piece, from some shard on, shows another source's view with no motion."""
+    """Return as pairs the spans in which a piece, from some shard on, shows another source's view and has no link."""
     files = [file for file in link_files(catalogue) if file.overlaps(first_serial, catalogue.state.serial or 0)]
     parts = [LINKS.empty_table()]
     for batch in reading_batches(files):
         parts += [links.filter(links["same_view_id"].is_valid()) for links in links_in(catalogue.folder, batch)]
     views = pa.concat_tables(parts)
-    columns = {name: views[name] for name in ("a_id", "a_start", "a_end")} | {"b_id": views["same_view_id"]}
+    columns = {name: views[name] for name in ("a_id", "a_start", "a_end", "is_static")} | {
+        "b_id": views["same_view_id"]
+    }
     for bound in ("start", "end"):
         columns[f"b_{bound}"] = pc.add(views["offset"], pc.multiply(views["speed"], views[f"a_{bound}"]))
     return pa.table(columns)
 
 
 def _spans_among(videos: Videos, pairs: pa.Table, same_views: pa.Table) -> SharedSpans:
-    """Return the pairs of some videos, with the same views that make up most of one video or are a common intro.
+    """Return the pairs of some videos, along with their same views.
 
-    Those may be copies in which nothing moves. The others are what different hours of a fixed camera have in common.
+    A static view counts only if it makes up most of one video, or is a common intro. The others are what different
+    hours of a fixed camera have in common.
     """
-    views = SharedSpans.of(same_views, videos.source_ids)
+    is_static = pc.field("is_static")
+    views = SharedSpans.of(same_views.filter(is_static), videos.source_ids)
     _, pair_numbers = np.unique(views.videos @ [len(videos.lengths), 1], return_inverse=True)
     seconds = np.bincount(pair_numbers, (views.ends - views.starts)[:, 0])[pair_numbers]
     is_most = seconds >= _SAME_VIEW_SHARE * videos.lengths[views.videos].min(axis=1)
-    views = views.take(is_most | are_common(views, videos.lengths, np.unique(videos.families, return_inverse=True)[1]))
-    return SharedSpans(*map(np.concatenate, zip(SharedSpans.of(pairs, videos.source_ids), views, strict=True)))
+    _, families = np.unique(videos.families, return_inverse=True)
+    views = views.take(is_most | are_common(views, videos.lengths, families, videos.arrivals))
+    others = [SharedSpans.of(table, videos.source_ids) for table in (pairs, same_views.filter(~is_static))]
+    return SharedSpans(*map(np.concatenate, zip(*others, views, strict=True)))
 
 
 def families_with_newcomers(videos: Videos, spans: SharedSpans, first_new: int) -> np.ndarray:
@@ -140,10 +146,10 @@ def families_with_newcomers(videos: Videos, spans: SharedSpans, first_new: int) 
     if not has_newcomer.any():
         return videos.families
     keys, numbers = np.unique(videos.families, return_inverse=True)
-    is_common = are_common(spans, videos.lengths, numbers, unless_popular=True)
+    is_common = are_common(spans, videos.lengths, numbers, videos.arrivals)
     # Copies of one compilation all start alike, which makes no intro. So count again, with tied videos as one.
     related = components(len(keys), numbers[spans.videos[has_newcomer & ~is_common]])
-    is_common = are_common(spans, videos.lengths, related[numbers], unless_popular=True)
+    is_common = are_common(spans, videos.lengths, related[numbers], videos.arrivals)
 
     trees = _closest_ties(spans.take(has_newcomer & ~is_common), videos.lengths, is_new)
     family_of_tree = np.full(len(numbers), len(keys))

@@ -49,13 +49,11 @@ class SharedSpans(NamedTuple):
         return type(self)(*(column[rows] for column in self))
 
 
-def are_common(
-    spans: SharedSpans, lengths: np.ndarray, groups: np.ndarray, *, unless_popular: bool = False
-) -> np.ndarray:
+def are_common(spans: SharedSpans, lengths: np.ndarray, groups: np.ndarray, arrivals: np.ndarray) -> np.ndarray:
     """Tell for each pair whether it shares only a common stretch.
 
-    `lengths` has each video's seconds. Videos with one number in `groups` are related, and count once. With
-    `unless_popular`, a stretch that is the main content of enough videos is not common.
+    `lengths` has each video's seconds. Videos with one number in `groups` are related, and count once. Only
+    the videos that arrived first with a stretch can make it a popular clip, so what was common stays so.
     """
     seconds = (spans.ends - spans.starts).max(axis=1)
     longest = (_TITLES_SHARE * lengths[spans.videos].max(axis=1)).clip(_SHORT_SECONDS, _TITLES_SECONDS)
@@ -73,8 +71,10 @@ def are_common(
     is_at_edge = np.minimum(short.starts, length - short.ends) <= np.maximum(_EDGE_SECONDS, _EDGE_SHARE * length)
     having = count(~is_main, groups[short.videos])
     is_common = (having >= _MANY) | (count(is_at_edge & ~is_main, groups[short.videos]) >= _SEVERAL)
-    if unless_popular:
-        is_common &= having > _VIDEOS_A_MAIN * count(is_main, short.videos)
+    first_arrivals = np.full(stretches.max(initial=0) + 1, np.inf)
+    np.minimum.at(first_arrivals, stretches, arrivals[short.videos].min(axis=1).astype(float))
+    came_first = arrivals[short.videos] == first_arrivals[stretches, None]
+    is_common &= having > _VIDEOS_A_MAIN * count(is_main & came_first, short.videos)
     result = np.zeros(len(seconds), bool)
     result[is_short] = is_common | _lie_within(short, short.take(is_common))
     return result

@@ -14,7 +14,7 @@ from flobject_scale.copies.duplicates.evidence import Row
 from flobject_scale.copies.matching.embeddings import Pictures, QueryEmbedding, query_embeddings
 from flobject_scale.copies.matching.footage import Footage, source_video
 from flobject_scale.copies.matching.placements import Placement, merge_placements, strongest
-from flobject_scale.copies.matching.placing import MARGIN, WIDE_MARGIN, place_near_anchor
+from flobject_scale.copies.matching.placing import FIXED_CAMERA, MARGIN, WIDE_MARGIN, place_near_anchor
 from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes
 from flobject_scale.copies.matching.turns import turns_with_a_match
 from flobject_scale.encoders.batches import Batch
@@ -27,7 +27,7 @@ from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.entries import Source
 from flobject_scale.vision.difference import SOME_TEXTURE, textured_share_outside
 from flobject_scale.vision.picture import Box, turned
-from flobject_scale.vision.registration import TURN_BACK, GreyImage, mapped_box
+from flobject_scale.vision.registration import TURN_BACK, GreyImage, from_box, mapped_box, unit
 
 # A piece's budget of candidates to verify
 _TRIES = 6
@@ -86,18 +86,17 @@ class _PieceLinker:
         first_sampled = min(1, len(self._usable_rows) - 1)  # the second frame, if there is one
         self._sampled_rows = self._usable_rows[first_sampled::_FRAMES_PER_VARIANT_TEST]
         self._recently_decoded: list[Footage] = []
-        self._same_views = defaultdict[str, list[Placement]](list)  # ambiguous placements, by the other source's id
+        self._same_views = defaultdict[str, list[Placement]](list)  # by the other source's id
         self.has_lacked_video = False  # whether the source's file was needed, and could not be read
 
     def links(self) -> Iterator[Row]:
         """Yield a row for each span of about a second or more that the piece shares with another source.
 
-        Then come those in which a source with no link shows the same view, and too little moves to tell more.
+        Then come those in which another source shows the same view, and no more can be verified.
         """
         min_length = min(_MIN_LINK_SECONDS, _MIN_LINK_SHARE * (self._source.duration or 1))
         to_upright = np.linalg.matrix_power(TURN_BACK, self._quarters)
         for other, placements in self._verify_candidates():
-            self._same_views.pop(other.source_id, None)
             for placement in merge_placements(placements):
                 if placement.length >= min_length:
                     yield {
@@ -109,7 +108,7 @@ class _PieceLinker:
         for other_id, placements in self._same_views.items():
             for placement in merge_placements(placements):
                 if placement.length >= min_length:
-                    yield _span_columns(placement) | {"same_view_id": other_id}
+                    yield _span_columns(placement) | {"same_view_id": other_id, "is_static": placement.is_ambiguous}
 
     def filled_share(self) -> float:
         """Return the share of the frame that the picture fills, as the median over a sample of frames.
@@ -195,9 +194,28 @@ class _PieceLinker:
             start = max(anchor.query_time - _TRIAL_SECONDS, voted_frames.times[0])
             end = min(anchor.query_time + _TRIAL_SECONDS, voted_frames.end)
             placements = self._sure_placements(other, self._decode(start, end), anchor)
+            if not placements:
+                self._same_views[other.source_id] += self._guess_in_motion(anchor, voted_times)
         if not placements:
             return []
         return self._place_decoded(other, voted_frames, anchor, strongest(placements).clock) or placements
+
+    def _guess_in_motion(self, anchor: Anchor, voted_times: Sequence[float]) -> list[Placement]:
+        """Return the span of the anchor's shot that voted, if its view keeps changing, and so is hardly another's."""
+        stored = self._stored
+        number = int(stored.nearest(anchor.query_time))
+        in_shot = np.flatnonzero(np.equal(stored.shot_ends, stored.shot_ends[number]))
+        voted = in_shot[np.isin(stored.times[in_shot], voted_times)]
+        if len(voted) < 2:
+            return []
+        neighbours = [other for other in stored.neighbours(number) if other in in_shot]
+        vectors = unit(stored.details(from_box(anchor.box), [number, *neighbours]))
+        if (vectors[1:] @ vectors[0]).max() >= FIXED_CAMERA:
+            return []
+        end = stored.shot_ends[number] if voted[-1] == in_shot[-1] else stored.times[voted[-1] + 1]
+        clock = TimeMap(anchor.time - anchor.query_time)
+        fit = anchor.registration
+        return [Placement(stored.times[voted[0]], end, clock, fit.agreement, False, evidence=0, view=fit.view)]
 
     def _place_decoded(self, other: Source, voted_frames: Footage, anchor: Anchor, clock: TimeMap) -> list[Placement]:
         """Decode the span of `voted_frames`, as far as the other video reaches, and align it with that video.

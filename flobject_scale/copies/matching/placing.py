@@ -41,7 +41,7 @@ _SCORE_TOLERANCE = 0.02
 # Correlations of two frames' details
 _RELATED_CORRELATION = 0.25
 _ACROSS_A_CUT = 0.3  # below this, a pair may have one frame on each side of a cut
-_FIXED_CAMERA = 0.6  # between neighbouring stored frames
+FIXED_CAMERA = 0.6  # between neighbouring stored frames
 _DISTINCTIVE = 0.6  # above this, one frame can place a query
 
 # Distances between consecutive frames, which are 1 minus their correlation
@@ -325,7 +325,7 @@ class TemporalAligner:
         """Return the cosine that the two sides' changes must exceed to be more alike than chance."""
         if not self._query.is_dense:
             return _SAME_CHANGE_IF_SPARSE
-        is_fixed = self._stored_vectors[earlier.stored] @ self._stored_vectors[later.stored] > _FIXED_CAMERA
+        is_fixed = self._stored_vectors[earlier.stored] @ self._stored_vectors[later.stored] > FIXED_CAMERA
         return _SAME_CHANGE_IF_FIXED if is_fixed else _SAME_CHANGE
 
     def _pair_gains(self, pairs: list[_FramePair], agreements: list[float | None]) -> np.ndarray:
@@ -400,7 +400,7 @@ class TemporalAligner:
             with_query = float(self._correlations[pair.stored, pair.query])
             neighbours = self._stored_vectors[self._stored.neighbours(pair.stored)]
             with_neighbours = float((neighbours @ self._stored_vectors[pair.stored]).max(initial=0))
-            if with_query > _DISTINCTIVE and with_neighbours < _FIXED_CAMERA * with_query:
+            if with_query > _DISTINCTIVE and with_neighbours < FIXED_CAMERA * with_query:
                 evidence = max(evidence, _DISTINCTIVE_FRAME_WEIGHT * with_query)
         return evidence
 
