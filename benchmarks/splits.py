@@ -25,6 +25,7 @@ from benchmarks.copies import length_of, photographs
 from flobject_scale import open_store
 from flobject_scale.api.clips import funnel_of, request_for
 from flobject_scale.copies.duplicates.families import Videos, families_with_newcomers
+from flobject_scale.copies.duplicates.graphs import components
 from flobject_scale.copies.duplicates.intros import SharedSpans
 from flobject_scale.export.sampling import sample_of
 from flobject_scale.export.splitting import Split
@@ -217,6 +218,18 @@ def our_sides(store, seed):
     return {key_of(clip): clip["split"] for clip in chosen(store, split=SPLIT, seed=seed)}
 
 
+def needless_ties(store, truth, intro):
+    """Count the files whose family has one that no chain of common originals leads to, the intro's aside."""
+    files = sorted(truth)
+    originals = [{part.original for _, part in truth[name]} - {intro} for name in files]
+    edges = [(a, b) for a, b in combinations(range(len(files)), 2) if originals[a] & originals[b]]
+    group_of = dict(zip(files, components(len(files), np.array(edges)), strict=True))
+    groups = defaultdict(list)
+    for source in store.reader.catalogue().sources.rows():
+        groups[source.family_key].append(group_of[Path(source.source).name])
+    return sum(len(each) for each in groups.values() if len(set(each)) > 1)
+
+
 def leak_figures(splits, pairs, clip_count):
     """Return the figures of some splits, and the pairs of files that leaked in any."""
     leaky_shares, leaky_files, plain_leaks = [], set(), 0
@@ -236,7 +249,7 @@ def leak_figures(splits, pairs, clip_count):
 def leaks(folder, options):
     seeds = range(options.seeds)
     for number in options.corpora:
-        truth, _ = made_corpus(folder / f"corpus-{number}", number)
+        truth, intro = made_corpus(folder / f"corpus-{number}", number)
         for features in options.features:
             before = None
             for store in stores_of(folder / f"corpus-{number}", features):
@@ -244,15 +257,27 @@ def leaks(folder, options):
                 pairs = sharing_clips(clips, truth)
                 ours = [our_sides(store, seed) for seed in seeds]
                 by_file = [{name: side for (name, _), side in sides.items()} for sides in ours]
-                moved = sum(len(old.items() - new.items()) for old, new in zip(before or [], by_file, strict=False))
+                changes = Counter(
+                    name in new
+                    for old, new in zip(before or [], by_file, strict=False)
+                    for name, _ in old.items() - new.items()
+                )
+                growth = (changes[True], changes[False]) if before else ("", "")
                 names = number, len({clip["source"] for clip in clips})
                 figures, leaky_files = leak_figures(ours, pairs, len(clips))
-                yield *names, f"`--split`, {features}", *figures, moved if before else "", sorted(leaky_files) or ""
+                yield (
+                    *names,
+                    f"`--split`, {features}",
+                    *figures,
+                    *growth,
+                    needless_ties(store, truth, intro),
+                    sorted(leaky_files) or "",
+                )
                 before = by_file
             if features == options.features[-1]:
                 for name, by_source in {"by source": True, "by clip": False}.items():
                     splits = [random_sides(clips, seed, by_source=by_source) for seed in seeds]
-                    yield *names, name, *leak_figures(splits, pairs, len(clips))[0], "", ""
+                    yield *names, name, *leak_figures(splits, pairs, len(clips))[0], *[""] * 4
 
 
 def samples(folder, options):
@@ -319,7 +344,7 @@ def scale(_folder, _options):
 
 def main():
     about_leaks = ["seeds with a leak", "but for insets", "val's clips leaked", "clips left out", "val's share"]
-    about_leaks += ["sources moved", "files that leaked"]
+    about_leaks += ["sources moved", "or newly left out", "needlessly tied", "files that leaked"]
     parts = {
         "leaks": (["corpus", "files", "split", *about_leaks], leaks),
         "samples": (["features", "clips", "sample", "long view", "film", "largest source", "sources"], samples),
@@ -327,7 +352,7 @@ def main():
     }
     parser = parser_of(__doc__, parts)
     parser.add_argument("--features", nargs="+", choices=FEATURE_SETS, default=sized(FEATURE_SETS, ["classic"]))
-    parser.add_argument("--corpora", nargs="+", type=int, default=sized([1, 2], [1]), help="the seeds that make them")
+    parser.add_argument("--corpora", nargs="+", type=int, default=[3], help="the seeds that make them")
     parser.add_argument("--seeds", type=int, default=sized(50, 5))
     parser.add_argument("--keep", type=Path, default=Path("splits-results"), help="a folder for corpora and stores")
     options = parser.parse_args()
