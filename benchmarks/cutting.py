@@ -1,5 +1,6 @@
 """A cold `export clips` beside one ffmpeg command a clip. Both have all cores, and the same x264 and AAC settings."""
 
+import math
 import resource
 import time
 from itertools import count
@@ -62,7 +63,7 @@ def psnr(rows, folder, reference):
         for row in rows
         for own, true in zip(lumas(folder / row["file"]), lumas(reference / row["file"]), strict=False)
     ]
-    return float(10 * np.log10(255**2 / np.mean(errors)))
+    return float(10 * np.log10(255**2 / np.mean(errors))) if any(errors) else math.inf
 
 
 def compared(store, options, filters):
