@@ -42,6 +42,10 @@ _FRAMES_PER_TURN_TEST = 30  # one frame in so many is also tried rotated
 _CROWD_SIZE = 24
 _STANDS_OUT = 1.15
 
+# A candidate is decoded for, even if no frame registers, if it has this many times the support of the ninth source.
+_FAR_AHEAD = 3
+_LATER_RANK = 8
+
 # Seconds
 _TRIAL_SECONDS = 2.5  # that are decoded on each side of an anchor, before any more
 _MIN_LINK_SECONDS = 0.9
@@ -134,7 +138,9 @@ class _PieceLinker:
         for number, candidate in enumerate(voting.candidates()):
             other = self._catalogue.sources.get(candidate.source_id)
             max_tries = _ANCHOR_TRIES_FOR_FIRST if number == 0 else 1
-            anchors = voting.anchors_for(self._catalogue, candidate, max_tries=max_tries)
+            # Water or smoke changes too fast for stored frames of other moments to register.
+            or_guess = len(supports) > _LATER_RANK and candidate.support > _FAR_AHEAD * supports[_LATER_RANK]
+            anchors = voting.anchors_for(self._catalogue, candidate, max_tries=max_tries, or_guess=or_guess)
             anchor = next(anchors, None) if other and other.kind == self._source.kind else None
             if not (other and anchor):
                 placements = []
@@ -194,7 +200,7 @@ class _PieceLinker:
             start = max(anchor.query_time - _TRIAL_SECONDS, voted_frames.times[0])
             end = min(anchor.query_time + _TRIAL_SECONDS, voted_frames.end)
             placements = self._sure_placements(other, self._decode(start, end), anchor)
-            if not placements:
+            if not placements and anchor.is_registered:
                 self._same_views[other.source_id] += self._guess_in_motion(anchor, voted_times)
         if not placements:
             return []
