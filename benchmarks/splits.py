@@ -138,8 +138,8 @@ def made_corpus(folder, seed):
     if not (folder / "truth.json").exists():
         corpus = Corpus(folder, seed)
         intro, *pool = corpus.random.permutation([each for each in originals() if length_of(each) > 2.5]).tolist()
-        episodes, pool = pool[: sized(9, 3)], pool[sized(9, 3) :]
-        later, first = pool[: sized(7, 1)], pool[sized(7, 1) : sized(None, 4)]
+        episodes, pool = pool[: sized(9, 1)], pool[sized(9, 1) :]
+        later, first = pool[: sized(7, 1)], pool[sized(7, 1) : sized(None, 3)]
         for stage, sources in zip(STAGES, (first, later), strict=True):
             for original in sources:
                 corpus.keep(stage, original)

@@ -119,6 +119,14 @@ def test_an_intro_that_was_only_partly_found_ties_nothing():
     assert len(set(families_with_newcomers(videos, spans, 0))) == 4
 
 
+def test_copies_of_a_short_clip_stay_tied_though_some_pairs_found_it_in_fragments():
+    [(videos, spans)] = stages_of([[own(0, 4)]] * 4)
+    fragments = [spans._replace(starts=spans.starts + start, ends=spans.starts + start + 1.8) for start in (0, 2)]
+    spans = SharedSpans(*map(np.concatenate, zip(spans.take([0, 1, 2]), *fragments, strict=True)))
+    videos = videos._replace(families=np.array([b"a", b"b", b"c", b"d"]))
+    assert len(set(families_with_newcomers(videos, spans, 0))) == 1
+
+
 def test_copies_join_their_originals_though_a_compilation_of_both_comes_with_them():
     *_, stage = stages_of([[own(0)], [own(1)]], [[own(0), own(1)], [own(0)], [own(1)]])
     split = Split.of(*stage, {"train": 0.5, "val": 0.5}, 0)

@@ -76,7 +76,8 @@ def are_common(spans: SharedSpans, lengths: np.ndarray, groups: np.ndarray, arri
     came_first = arrivals[short.videos] == first_arrivals[stretches, None]
     is_common &= having > _VIDEOS_A_MAIN * count(is_main & came_first, short.videos)
     result = np.zeros(len(seconds), bool)
-    result[is_short] = is_common | _lie_within(short, short.take(is_common))
+    # Copies of a short clip stay tied, even if other pairs found it in fragments that look like an intro and an outro.
+    result[is_short] = (is_common | _lie_within(short, short.take(is_common))) & ~is_main.all(axis=1)
     return result
 
 
