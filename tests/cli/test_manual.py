@@ -14,7 +14,7 @@ from PIL import Image
 from typer.main import get_command
 
 from flobject_scale.cli import app
-from tests.support.films import scenery
+from tests.support.films import scenery, shot, write_video
 from tests.support.stores import FLOBJECT
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +23,10 @@ TUTORIALS = ("docs/curating.md", "docs/archive.md", "docs/learning.md")
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def shell_lines(pages):
+    return [line for page in pages for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
 
 
 def write_cars(folder):
@@ -53,7 +57,8 @@ def test_the_readme_and_the_tutorials_run_as_typed(corpus, tmp_path):
     shutil.copy(next(corpus.rglob("clip2.mp4")), tmp_path / "clip.mp4")
     Image.fromarray(scenery(2)).save(tmp_path / "picture.jpg")
     write_cars(tmp_path)
-    lines = [line for page in (*TUTORIALS, "README.md") for block in blocks(page, "sh") for line in block.splitlines()]
+    write_video(tmp_path / "Videos/long.mp4", shot(7, 45), rate=10)  # enough for one window
+    lines = shell_lines([*TUTORIALS, "README.md"])
     env = os.environ | {"HOME": str(tmp_path), "PATH": f"{Path(FLOBJECT).parent}{os.pathsep}{os.environ['PATH']}"}
     env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     said = {}
@@ -73,13 +78,14 @@ def test_the_readme_and_the_tutorials_run_as_typed(corpus, tmp_path):
     assert "clip2.mp4" in said["flobject search picture.jpg --store my-store"].splitlines()[2]
     assert "drop a picture" in said["flobject serve --store my-store"]
     assert "clip2.mp4" in said["flobject match clip.mp4 --store my-store"]
+    assert len(list(tmp_path.glob("my-set/*/*.tar"))) == 1
     for page in TUTORIALS:
-        for name in re.findall(r"`((?:results|clips|my-store)/[\w.]+)`", (ROOT / page).read_text()):
+        for name in re.findall(r"`((?:results|my-set|my-store)/[\w.]+)`", (ROOT / page).read_text()):
             assert (tmp_path / name).exists(), name
 
 
 def test_every_command_in_the_manual_parses():
-    lines = (line for page in ROOT.glob("docs/*.md") for block in blocks(page, "sh") for line in block.splitlines())
+    lines = shell_lines(ROOT.glob("docs/*.md"))
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("flobject ")]
     for words in commands:
         command = get_command(app)
