@@ -64,6 +64,8 @@ def export_selection(
         check_room_for_card(target, store.folder)
     choose = _split_funnel_of if options.shares else funnel_of
     funnel = choose(store, selection, filters, options)
+    if not len(funnel.clips):
+        _report_no_clips(store, funnel, options)
     is_complete = selection.is_complete or bool(options.shares)  # an earlier split's clips must go
     chosen = ChosenClips(selection.key_with(filters, options), funnel.clips, is_complete)
     pool_for = partial(_pool_for, store, target)
@@ -75,9 +77,20 @@ def export_selection(
         exported = export_clips(store.folder, settings, chosen, target, pool_for, store.progress)
     if options.is_training_set and not exported.is_unfinished:
         command = _command(store, target, selection, filters, options)
-        outcome = [*exported.summary("this folder"), *side_lines(funnel.steps[-1].sides, options.shares)]
+        outcome = [*exported.contents(), *side_lines(funnel.steps[-1].sides, options.shares)]
         store.reader.consistently(lambda catalogue: write_card(catalogue, target, command, funnel, outcome))
     return replace(exported, steps=funnel.steps)
+
+
+def _report_no_clips(store: Store, funnel: Funnel, options: ClipOptions) -> None:
+    """Say which step left no clip. Raise if the export would replace a whole set by an empty one."""
+    first_empty = next(step for step in funnel.steps if not step.clips)
+    reason = f"no clip is left after the step `{first_empty.name}`"
+    if first_empty is funnel.steps[0]:
+        reason = f"there are no {first_empty.name}"
+    if options.shares or options.format == "webdataset":
+        raise FlobjectError(f"{reason}, so the folder is left as it is; --dry-run shows every step")
+    store.progress.note(reason)
 
 
 def _split_funnel_of(store: Store, selection: Selection, filters: Filters, options: ClipOptions) -> Funnel:

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale.arguments import FILTERS
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import MissingError, UsageError
 from flobject_scale.export.funnel import EXAMPLES, Funnel, Step, evenly_spread
 from flobject_scale.export.places import check_file
 from flobject_scale.media import jpeg
@@ -31,24 +32,24 @@ _IRREGULAR_OPTIONS = {"k": "-k", "objects": "--object"}
 def check_room_for_card(out: Folder, store: Folder) -> None:
     """Raise if somebody else's file has the name of the card or of its contact sheet."""
     check_file(out, CARD, store, _TITLE.encode())
-    card, sheet = f"{out.uri}/{CARD}", f"{out.uri}/{SHEET}"
-    if list(out.storage.find([card, sheet])) == [sheet]:  # an export writes the card first
+    sheet = f"{out.uri}/{SHEET}"
+    if list(out.storage.find([f"{out.uri}/{CARD}", sheet])) == [sheet]:  # an export writes the card first
         raise UsageError(f"{sheet} exists, and this command did not write it; move it, or choose another folder")
 
 
 def write_card(catalogue: Catalogue, out: Folder, command: str, funnel: Funnel, outcome: Sequence[str]) -> None:
-    """Write the card and its contact sheet. `outcome` has sentences about what the folder now holds."""
+    """Write the card and its contact sheet. `outcome` has lines about what the folder now holds."""
     lines = [_TITLE, "", f"Version {metadata.version('flobject-scale')} ran this command:", "", f"    {command}", ""]
-    lines += [*outcome, ""]
+    lines += [*(f"- {_as_text(line)}" for line in outcome), ""]
     lines += ["Each step works on what the steps above it left.", "", *_markdown_table(funnel.steps), ""]
     lines += ["Flags, groups' names and tags are model-labelled. The footage keeps its owners' terms.", ""]
     lines.append(f"![A stored frame of some kept clips, and of some that each step removed]({SHEET})")
-    out.write(CARD, "".join(f"{line}\n" for line in lines).encode(errors="replace"))
+    _write_if_changed(out, CARD, "".join(f"{line}\n" for line in lines).encode(errors="replace"))
 
     kept = funnel.clips.take(evenly_spread(np.arange(len(funnel.clips)), _KEPT_EXAMPLES))
     sections = [_section(catalogue, "kept", kept)]
     sections += [_section(catalogue, f"removed: {name}", clips) for name, clips in funnel.rejected.items()]
-    out.write(SHEET, jpeg.encode(contact_sheet(sections), _JPEG_QUALITY))
+    _write_if_changed(out, SHEET, jpeg.encode(contact_sheet(sections), _JPEG_QUALITY))
 
 
 def command_for(options: Mapping[str, Any]) -> str:
@@ -65,12 +66,24 @@ def command_for(options: Mapping[str, Any]) -> str:
     return printable(shlex.join(words))
 
 
+def _write_if_changed(out: Folder, name: str, data: bytes) -> None:
+    with suppress(MissingError):
+        if out.read(name) == data:
+            return
+    out.write(name, data)
+
+
 def _markdown_table(steps: Sequence[Step]) -> Iterator[str]:
     yield "| step | clips removed | hours removed | clips left | hours left |"
     yield "|---|--:|--:|--:|--:|"
     for step in steps:
-        name = re.sub(r"[\\`*_\[\]<>&|~$]", r"\\\g<0>", printable(step.name))  # a user's text stays text
-        yield f"| {name} | {step.removed_clips:,} | {step.removed_hours:,.3f} | {step.clips:,} | {step.hours:,.3f} |"
+        removed = f"{step.removed_clips:,} | {step.removed_hours:,.3f}"
+        yield f"| {_as_text(step.name)} | {removed} | {step.clips:,} | {step.hours:,.3f} |"
+
+
+def _as_text(text: str) -> str:
+    """Escape all that Markdown would act on."""
+    return re.sub(r"[\\`*_\[\]<>&|~$]", r"\\\g<0>", printable(text))
 
 
 def _section(catalogue: Catalogue, heading: str, clips: pa.Table) -> Section:

@@ -42,6 +42,15 @@ class ExportedClips:
         yield "; ".join(parts)
         if self.is_unfinished:
             yield "the shards are as they were, since they would lose clips to a failure; mend that, and export again"
+        yield from self._shards_and_failures()
+
+    def contents(self) -> Iterator[str]:
+        """Yield lines about what the folder now holds, which a repeat of the export leaves the same."""
+        others = f", and {self.others:,} from other exports" if self.others else ""
+        yield f"the folder has {self.written + self.kept:,} clips from this command{others}"
+        yield from self._shards_and_failures()
+
+    def _shards_and_failures(self) -> Iterator[str]:
         if self.shards:
             by_side = ", ".join(f"{count:,} in {side}" for side, count in self.shards.items() if side)
             yield f"shards: {by_side or format(self.shards[''], ',')}"

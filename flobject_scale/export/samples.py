@@ -86,6 +86,7 @@ def window_samples(
     runs = list(runs_of(spans, lambda _: length, _RUN_FRAMES))
     if seed is not None:
         random.Random(int(seed)).shuffle(runs)
+    rows: Iterator[list[dict[str, Any]]]
     rows = (catalogue.frames_between(*span, (*_COLUMNS, "time")) for run in runs[part::parts] for span in run)
     if seed is not None:
         rows = _shuffled(rows, random.Random(int(seed) + part), _SHUFFLE_BUFFER // length)

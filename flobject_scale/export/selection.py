@@ -51,7 +51,7 @@ ALL_SHOTS = Selection("shots", spans=None, options={})
 
 def select_given(spans: Iterable[Span]) -> Selection:
     """Return spans that a caller has listed. They are only added to a folder."""
-    return Selection("given", list(spans), options=None, is_complete=False)
+    return Selection("given spans", list(spans), options=None, is_complete=False)
 
 
 def select_hits(hits: Iterable[Span], options: Mapping[str, Any], *, is_complete: bool) -> Selection:

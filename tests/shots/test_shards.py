@@ -149,9 +149,6 @@ def test_only_new_clips_are_encoded_as_the_corpus_and_the_filters_change(store, 
     assert {row["file"].partition("_")[0] for row in manifest(out)} == {"b-take-2", "d", "e"}
     assert_is_whole(out, 15)
 
-    store.export_clips(out, min_motion=1000, **OPTIONS)
-    assert not shards_in(out)
-
 
 def test_clips_change_sides_without_being_encoded_again(store, out):
     for split in ({"train": 1}, {"a": 0.5, "b": 0.5}):

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from flobject_scale.api.clips import funnel_of, request_for
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.shots import windows as shot_windows
 from tests.support.films import scenery, shot, transition, write_video
 from tests.support.stores import flobject, quick_store
@@ -229,3 +229,17 @@ def test_loaders_share_out_the_windows(store, monkeypatch):
     ]
     assert sorted(chain(*shares)) == sorted(every)
     assert all(any(earlier > later for earlier, later in pairwise(share)) for share in shares)
+
+
+def test_a_repeat_leaves_the_card_untouched(store, tmp_path):
+    store.export_clips(tmp_path, window=4, size=32)
+    written = [(tmp_path / name).stat().st_mtime_ns for name in ("card.md", "card.jpg")]
+    store.export_clips(tmp_path, window=4, size=32)
+    assert [(tmp_path / name).stat().st_mtime_ns for name in ("card.md", "card.jpg")] == written
+
+
+def test_filters_that_pass_nothing_do_not_empty_a_set_of_shards(store, tmp_path):
+    store.export_clips(tmp_path, window=4, size=32, format="webdataset")
+    with pytest.raises(FlobjectError, match="no clip is left after the step `--min-motion 99`"):
+        store.export_clips(tmp_path, window=4, size=32, format="webdataset", min_motion=99)
+    assert (tmp_path / "shard-000000.tar").exists()
