@@ -32,6 +32,7 @@ from flobject_scale.media.video.clips.resampling import bicubic_taps, resampled
 from flobject_scale.media.video.render import Renderer
 from flobject_scale.media.video.timeline import PieceReader, survey
 from flobject_scale.settings import Extract
+from flobject_scale.vision.camera_path import camera_path
 from flobject_scale.vision.change import change_between
 from flobject_scale.vision.picture import Box
 
@@ -158,6 +159,7 @@ def _load_kernels() -> None:
     timelapse.add(0, thumbnails[0])
     timelapse.features()
     change_between(picture, partner, least=1)
+    camera_path([picture, partner], times=[0, 1])
     row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())
     _load_resampler()
 
