@@ -78,7 +78,8 @@ class Where:
             return
         row = max(first_usable, 0)
         [shot] = shots.slice(row, 1).to_pylist()
-        [name] = self._catalogue.current_names([shot["source_id"]]).values()
+        # A caller's own shot may be of a source that has been removed.
+        name = self._catalogue.current_names([shot["source_id"]]).get(shot["source_id"], shot["source"])
         described = f"the shot at {shot['start']:g} s of {name}"
         raise self._refusal(described, values.slice(row, 1), is_blank=are_all_blank)
 
@@ -107,4 +108,6 @@ class Where:
         else:
             cause = f"which has no {name}"
             cure = f"write `{name} is not None and (...)` to drop such rows, or `{name} is None or (...)` to keep them"
+        if self._expression.result != FLAG:  # a number cannot hold a condition
+            cure = f"leave such clips out with --where '{name} is not None'"
         return FlobjectError(f"{problem}, {cause}; {cure}")

@@ -113,6 +113,25 @@ def test_whole_shots_can_be_ranked(store):
     assert spans(chosen(store, per_source=1, rank_by="-duration")) == [(12, 15)]
 
 
+def test_a_clip_that_cannot_be_ranked_gets_advice_that_suits_a_number(store, tmp_path):
+    def late(frames):
+        return [time if time and time >= 12 else None for time in frames.times]
+
+    copy = quick_store(shutil.copytree(store.folder.uri, tmp_path / "store"), extract__every=1)
+    copy.compute(late)
+    with pytest.raises(FlobjectError, match="--where 'late is not None'"):
+        copy.count_clips(per_source=1, rank_by="late")
+    assert copy.count_clips(per_source=1, rank_by="late", where="late is not None")[-1].clips == 1
+
+
+def test_a_removed_sources_shot_that_cannot_be_ranked_is_named(store, tmp_path):
+    copy = quick_store(shutil.copytree(store.folder.uri, tmp_path / "store"), extract__every=1)
+    shots = copy.shots()
+    copy.remove(path_of(store, "a.mp4"))
+    with pytest.raises(FlobjectError, match=r"a\.mp4, which has no time"):
+        copy.count_clips(shots, per_source=1, rank_by="time")
+
+
 def test_events_are_divided_too(store, tmp_path):
     export(store, "--out", tmp_path, "--events", "--margin", 0, "--window", 2.5)
     assert [round(row["start"] / 3) for row in manifest(tmp_path)] == [2, 3, 4]
