@@ -1,6 +1,7 @@
 """Windows of one size and rate against their sources, whose frames carry their numbers."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from flobject_scale.errors import BadInputError, UsageError
 from flobject_scale.media.pieces import Clip
 from flobject_scale.media.sandbox.decoder import Decoder, Readable, shared_decoder
 from flobject_scale.media.video.clips.resampling import bicubic_taps, resampled
+from flobject_scale.media.video.container import crop_of, open_video
 from flobject_scale.media.video.handle import Video
 from flobject_scale.settings import Clips, Settings
 from tests.support.broadcast import ffmpeg, two_shots
@@ -117,6 +119,33 @@ def test_at_a_constant_rate_windows_have_one_number_of_frames(sources, cut, name
     firsts = [showing(name, start) for start in STARTS]
     clips = cut(sources / name, windows(), size=size)
     assert list(map(numbers_of, clips)) == [list(range(first, first + count)) for first in firsts]
+
+
+def test_a_copied_window_has_as_many_frames_as_an_encoded_one(cut, tmp_path):
+    source = write_video(tmp_path / "a.mp4", numbered(50), rate=25, options={"bf": "0"})
+    clips = cut(source, [(0, 0.5), (0.52, 1.02)])  # the first starts at a key frame
+    assert list(map(numbers_of, clips)) == [list(range(12)), list(range(13, 25))]
+
+
+def test_a_window_that_its_shot_cuts_short_by_a_rounding_keeps_its_number_of_frames(sources, cut):
+    clips = cut(sources / "25.mp4", [(0, 1.5), (2, 3.499)], fps=5)
+    assert [len(frames_of(clip)) for clip in clips] == [7, 7]
+
+
+def test_opening_a_video_beside_an_encoder_prints_nothing(sources, capfd):
+    def start_encoders():
+        for _ in range(100):
+            encoder = av.CodecContext.create("libx264", "w")
+            encoder.width = encoder.height = 16
+            encoder.pix_fmt = "yuv420p"
+            encoder.open()  # which logs
+
+    with open(sources / "25.mp4", "rb") as file, open_video(file) as (_, stream), ThreadPoolExecutor(1) as thread:
+        encoding = thread.submit(start_encoders)
+        while not encoding.done():
+            crop_of(stream)
+        encoding.result()
+    assert capfd.readouterr().err == ""
 
 
 def test_a_window_in_the_middle_of_a_slide_starts_with_it(sources, cut):

@@ -125,7 +125,10 @@ def _dump_of(stream: av.VideoStream) -> str:
         try:
             return stream.container.dumps_format()  # type: ignore[attr-defined]
         finally:
-            av.logging.set_level(None)
+            # Another thread may be about to log a line, and PyAV would then print a traceback if its level were None.
+            av.logging.set_level(av.logging.PANIC)
+            av.logging.set_libav_level(av.logging.PANIC)
+            av.logging.restore_default_callback()  # which, unlike PyAV's, never waits for the GIL
 
 
 def frame_bytes(stream: av.VideoStream) -> int:

@@ -15,6 +15,7 @@ from flobject_scale.media.colour import HDR
 from flobject_scale.media.pieces import Clip, ClipFacts, Piece
 from flobject_scale.media.video.clips.decoding import MOST_REORDERED, ClipTrack
 from flobject_scale.media.video.clips.muxing import nominal_rate, write_mp4
+from flobject_scale.media.video.clips.timing import counts_before, step_of
 from flobject_scale.media.video.render import orientation
 from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.media.video.track import Track
@@ -41,7 +42,7 @@ def copy_clip(
     reader = PieceReader(open_file(), piece, on_frame, span=(clip.start, clip.end), track_of=ClipTrack)
     with closing(reader.tracks()) as attempts, suppress(_CannotCopyError):
         track = cast(ClipTrack, next(attempts)[0])
-        packets = _own_packets(track, clip)
+        packets = _own_packets(track, clip, step_of(piece))
         first = next(packets)
         decoder = replace(reader, file=open_file())
         timed = next(iter(decoder), None)
@@ -65,7 +66,7 @@ def _is_as_shown(frame: av.VideoFrame) -> bool:
     return is_ordinary and not frame.interlaced_frame and not any(orientation(frame))
 
 
-def _own_packets(track: Track, clip: Clip) -> Iterator[av.Packet]:
+def _own_packets(track: Track, clip: Clip, step: float) -> Iterator[av.Packet]:
     """Yield a clip's packets, at least one, with times that count from its start. Or raise `_CannotCopyError`."""
     header = track.stream.codec_context.extradata or b""
     lacks_true_times = track.is_bare or track.is_avi or bool(track.jumps)
@@ -76,7 +77,7 @@ def _own_packets(track: Track, clip: Clip) -> Iterator[av.Packet]:
     first = next(packets, None)
     if not first or first.pts is None or track.seconds(first.pts) != clip.start or not _is_idr(first, header):
         raise _CannotCopyError
-    for packet in _retimed(_packets_before(chain([first], packets), track, clip.start, clip.end), track, first.pts):
+    for packet in _retimed(_packets_before(chain([first], packets), track, clip, step), track, first.pts):
         if packet.is_keyframe and _changes_parameters(packet, header):
             raise _CannotCopyError
         yield packet
@@ -110,24 +111,30 @@ def _retimed(packets: Iterable[av.Packet], track: Track, origin: int) -> Iterato
         yield packet
 
 
-def _packets_before(packets: Iterable[av.Packet], track: Track, start: float, end: float) -> Iterator[av.Packet]:
-    """Yield the packets that are shown before `end`. Raise `_CannotCopyError` if they may not decode by themselves.
+def _packets_before(packets: Iterable[av.Packet], track: Track, clip: Clip, step: float) -> Iterator[av.Packet]:
+    """Yield the packets that are shown before a clip's end. Raise `_CannotCopyError` if they are not exactly the clip.
 
-    That is so if one is flawed, is shown before `start`, or comes after a packet that is shown past `end`.
+    That is so if one is flawed, is shown before its start, or comes after a packet that is shown past its end. It is
+    also so if the clip has too little of the last frame, which an encoded one would leave out.
     """
-    packets_past_end = 0
+    times_past_end: list[float] = []
+    last = (clip.start, clip.start)  # the time of the latest frame, and its own end
     for packet in packets:
         if packet.pts is None or packet.is_corrupt or packet.is_discard or packet.has_sidedata("new_extradata"):
             raise _CannotCopyError
         time = track.seconds(packet.pts)
-        if time >= end:
-            packets_past_end += 1
-            if packets_past_end > MOST_REORDERED:
-                return
-        elif packets_past_end or time < start:
+        if time >= clip.end:
+            times_past_end.append(time)
+            if len(times_past_end) > MOST_REORDERED:
+                break
+        elif times_past_end or time < clip.start:
             raise _CannotCopyError
         else:
+            last = max(last, (time, track.seconds(packet.pts + (packet.duration or track.usual_step))))
             yield packet
+    last_time, own_end = last
+    if not counts_before(clip.end, last_time, min(times_past_end, default=own_end), step):
+        raise _CannotCopyError
 
 
 def _changes_parameters(packet: av.Packet, header: bytes) -> bool:

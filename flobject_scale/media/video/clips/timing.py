@@ -50,7 +50,7 @@ class Demand:
         if fps:
             spans = sorted((moment, moment) for clip in clips for moment in _moments(clip, fps))
         else:  # the frame after a clip tells how long its last one is shown
-            spans = sorted((clip.start, clip.end + _step(piece)) for clip in clips)
+            spans = sorted((clip.start, clip.end + step_of(piece)) for clip in clips)
         self._starts = [start for start, _ in spans]
         self._latest_ends = list(accumulate((end for _, end in spans), max))
 
@@ -66,7 +66,7 @@ def scheduled(frames: Iterator[Shown], clip: Clip, piece: Piece, fps: float | No
     This, or the iterator later on, raises `BadInputError` if the source lacks a frame that the clip must have.
     """
     if not fps:
-        return _at_own_times(frames, clip, _step(piece))
+        return _at_own_times(frames, clip, step_of(piece))
     moments = _moments(clip, fps)
     return Schedule(clip.start, clip.start + len(moments) / fps, 1 / exact_rate(fps), _at_moments(frames, moments))
 
@@ -76,9 +76,15 @@ def exact_rate(rate: float) -> Fraction:
     return Fraction(rate).limit_denominator(1001)
 
 
-def _step(piece: Piece) -> float:
+def step_of(piece: Piece) -> float:
     """Return the usual seconds from one of a source's frames to the next."""
     return min(1 / piece.rate, _LONGEST_STEP_SECONDS)
+
+
+def counts_before(end: float, time: float, until: float, step: float) -> bool:
+    """Tell whether a clip that ends then has a frame of that span: over half of it, or of a `step`, must be inside."""
+    middle = time + min(until - time, step) / 2
+    return round(until - end, 6) <= 0 or middle + ROUNDING_SECONDS < end
 
 
 def _moments(clip: Clip, fps: float) -> list[float]:
@@ -86,9 +92,10 @@ def _moments(clip: Clip, fps: float) -> list[float]:
 
     Each is a little late, so that it meets a frame whose time was rounded up.
     """
-    seconds = round(clip.end - clip.start, 6)  # or windows of 12.5 frames would round now up and now down
+    # A half is rounded down, so that a window has as many frames if its shot ends a millisecond early.
+    count = max(math.ceil(round(round(clip.end - clip.start, 6) * fps - 0.5, 6)), 1)
     last = math.nextafter(clip.end, -math.inf)
-    return [min(clip.start + number / fps + ROUNDING_SECONDS, last) for number in range(max(round(seconds * fps), 1))]
+    return [min(clip.start + number / fps + ROUNDING_SECONDS, last) for number in range(count)]
 
 
 def _at_moments(frames: Iterator[Shown], moments: list[float]) -> Iterator[Stamped]:
@@ -116,8 +123,7 @@ def _at_own_times(frames: Iterator[Shown], clip: Clip, step: float) -> Schedule:
     end = clip.end - max(clip.start - start, 0)
 
     def is_inside(shown: Shown) -> bool:
-        middle = shown.time + min(shown.until - shown.time, step) / 2
-        return round(shown.until - end, 6) <= 0 or middle + ROUNDING_SECONDS < end
+        return counts_before(end, shown.time, shown.until, step)
 
     def ticks(time: float) -> int:
         return max(round((time - start) / _TICK), 0)
