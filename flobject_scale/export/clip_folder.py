@@ -35,6 +35,8 @@ _FILE_COLUMNS = (*ClipFacts._fields, "size", "fps")
 _BOX_HEADER = 8  # bytes: an MP4 box's size, and then its type
 _MAX_BOXES = 8  # at the top level of a clip
 
+_Footage = defaultdict[str, list[list[float]]]  # by source id: the start and end of each span, in order
+
 
 class _Shots:
     """The shots of some sources, for finding the one that a clip lies in."""
@@ -209,18 +211,23 @@ class ClipFolder:
         return position == file.size and {b"moov", b"mdat"} <= set(kinds)
 
     def _follow_split(self, selection: str) -> None:
-        """If the chosen clips are split, take over the folder's split set, and give its clips their sources' sides."""
+        """If the chosen clips are split, take over the folder's split set, and give its clips their sources' sides.
+
+        Only the chosen footage is known to be safe on its side. So an earlier clip with any other goes at once, and
+        neither a failure nor a kill can leave it there.
+        """
         sides = {row["source_id"]: row["split"] for row in self.chosen.values() if row.get("split")}
         if not sides:
             return
+        footage = _footage_of(self.chosen.values(), gap=SLACK)
         for entry in self._entries.values():
-            for number, use in enumerate(entry.uses):
-                if not use.row.get("split"):
-                    continue
+            split_uses = [use for use in entry.uses if use.row.get("split")]
+            entry.uses = [use for use in entry.uses if not use.row.get("split")]
+            for use in split_uses:
                 if use.owner != self._folder.owner:  # the two splits could put the same footage on two sides
                     raise UsageError(f"{self._folder.out.uri} holds another store's split; choose another folder")
-                side = sides.get(use.row["source_id"], use.row["split"])
-                entry.uses[number] = Use(use.owner, selection, use.row | {"split": side})
+                if _lies_in(footage, use.row):
+                    entry.uses.append(Use(use.owner, selection, use.row | {"split": sides[use.row["source_id"]]}))
 
     def _sync_with_store(self) -> None:
         """Drop this store's uses of sources and shots that it no longer has, and move clips to their proper paths."""
@@ -282,20 +289,32 @@ class ClipFolder:
 
 def overlapping(clips: Iterable[Row]) -> Callable[[Row], bool]:
     """Return a function that tells whether a clip shares any footage with one of these."""
-    spans = defaultdict[str, list[list[float]]](list)  # of each source: in order, and joined where they overlap
-    for clip in sorted(clips, key=itemgetter("start")):
-        of_source = spans[clip["source_id"]]
-        if of_source and clip["start"] <= of_source[-1][1]:
-            of_source[-1][1] = max(of_source[-1][1], clip["end"])
-        else:
-            of_source.append([clip["start"], clip["end"]])
+    footage = _footage_of(clips)
 
     def overlaps(clip: Row) -> bool:
-        of_source = spans[clip["source_id"]]
-        number = bisect_right(of_source, clip["start"], key=itemgetter(1))
-        return number < len(of_source) and of_source[number][0] < clip["end"]
+        spans = footage[clip["source_id"]]
+        number = bisect_right(spans, clip["start"], key=itemgetter(1))
+        return number < len(spans) and spans[number][0] < clip["end"]
 
     return overlaps
+
+
+def _lies_in(footage: _Footage, clip: Row) -> bool:
+    spans = footage[clip["source_id"]]
+    number = bisect_right(spans, clip["start"] + SLACK, key=itemgetter(0)) - 1
+    return number >= 0 and clip["end"] <= spans[number][1] + SLACK
+
+
+def _footage_of(clips: Iterable[Row], gap: float = 0) -> _Footage:
+    """Return the spans that some clips cover. Two that are no more than `gap` seconds apart are joined."""
+    footage: _Footage = defaultdict(list)
+    for clip in sorted(clips, key=itemgetter("start")):
+        spans = footage[clip["source_id"]]
+        if spans and clip["start"] <= spans[-1][1] + gap:
+            spans[-1][1] = max(spans[-1][1], clip["end"])
+        else:
+            spans.append([clip["start"], clip["end"]])
+    return footage
 
 
 def _path_of(row: Row) -> str:

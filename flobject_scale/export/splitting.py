@@ -53,12 +53,13 @@ class Split(NamedTuple):
         is_common = are_common(spans, videos.lengths, families, videos.arrivals)
         # Earlier videos win. Among those that came together, a small side can spare least.
         precedence = np.lexsort((videos.lengths, sizes[sides], videos.arrivals))
-        is_left_out = _clashing(spans.take(~is_common), sides, precedence)
+        ties = spans.take(~is_common)
+        is_left_out = _clashing(ties, sides, precedence)
 
-        common = spans.take(is_common)
-        is_lost = _is_kept_elsewhere(common, sides, np.lexsort((sides, -sizes[sides], videos.arrivals)))
-        positions, starts, ends = (column[is_lost] for column in common)
-        intros = pa.table({"source_id": videos.source_ids.take(positions), "start": starts, "end": ends})
+        stretches = _with_keepers(spans.take(is_common), sides, np.lexsort((sides, -sizes[sides], videos.arrivals)))
+        stretches = pa.concat_tables([stretches, _in_tied_videos(stretches, ties)])
+        lost = stretches.filter(sides[stretches["video"].to_numpy()] != stretches["keeper"].to_numpy())
+        intros = lost.select(["start", "end"]).add_column(0, "source_id", videos.source_ids.take(lost["video"]))
         return cls(videos.source_ids, names, sides, is_left_out, intros)
 
     def without_clashes(self, clips: pa.Table) -> pa.Table:
@@ -122,14 +123,34 @@ def _clashing(ties: SharedSpans, sides: np.ndarray, precedence: np.ndarray) -> n
     return is_left_out
 
 
-def _is_kept_elsewhere(common: SharedSpans, sides: np.ndarray, precedence: np.ndarray) -> np.ndarray:
-    """Tell for the (n, 2) sides of pairs whether another side of the split keeps that stretch.
+def _with_keepers(common: SharedSpans, sides: np.ndarray, precedence: np.ndarray) -> pa.Table:
+    """Return the `video`, `start` and `end` of each common stretch, with the side that is its `keeper`.
 
     Of all videos that common stretches connect, the first in `precedence` keeps them for its side.
     """
     connected = components(len(sides), common.videos)
     _, firsts = np.unique(connected[precedence], return_index=True)
-    return (sides != sides[precedence[firsts]][connected])[common.videos]
+    keepers = sides[precedence[firsts]][connected]
+    videos, starts, ends = (column.ravel() for column in common)
+    return pa.table({"video": videos, "start": starts, "end": ends, "keeper": keepers[videos]})
+
+
+def _in_tied_videos(stretches: pa.Table, ties: SharedSpans) -> pa.Table:
+    """Return where some stretches lie in the videos that are tied to theirs.
+
+    A copy of a video need not be paired with the others that have its intro, and yet it has that intro too.
+    """
+    videos, starts, ends = (column.ravel() for column in ties)
+    rounded = {name: pc.round(stretches[name], 1) for name in ("start", "end")}  # so that few are distinct
+    distinct = pa.table({"video": stretches["video"], **rounded, "keeper": stretches["keeper"]})
+    distinct = distinct.group_by(distinct.column_names).aggregate([])
+    joined = distinct.join(pa.table({"video": videos, "here": np.arange(len(videos))}), "video", join_type="inner")
+    here = joined["here"].to_numpy()
+    there = here ^ 1  # a tie's two halves are neighbours
+    start, end = (joined[name].to_numpy().clip(starts[here], ends[here]) - starts[here] for name in ("start", "end"))
+    speeds = (ends - starts)[there] / np.maximum((ends - starts)[here], 1e-3)
+    bounds = {"start": starts[there] + speeds * start, "end": starts[there] + speeds * end}
+    return pa.table({"video": videos[there], **bounds, "keeper": joined["keeper"]}).filter(end - start > _BOUND_SLACK)
 
 
 def _with_their_shots(catalogue: Catalogue, intros: pa.Table) -> pa.Table:

@@ -119,6 +119,17 @@ def test_an_intro_that_was_only_partly_found_ties_nothing():
     assert len(set(families_with_newcomers(videos, spans, 0))) == 4
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_copy_that_is_paired_only_with_its_original_loses_the_intro_too(seed):
+    """`duplicates` pairs a very common intro with one video alone, and that video's copies with it as wholes."""
+    films = [[INTRO, own(number)] for number in range(6)]
+    [(videos, _)] = stages_of([*films, films[0]])
+    whole = SharedSpans(np.array([[0, 6]]), np.zeros((1, 2)), np.full((1, 2), 24.0))
+    spans = SharedSpans(*map(np.concatenate, zip(spans_of(films).take(np.arange(5)), whole, strict=True)))
+    scenes = kept_scenes([*films, films[0]], Split.of(videos, spans, SHARES, seed))
+    assert len({row["split"] for row in scenes if row["scene"] == "intro"}) == 1
+
+
 def test_copies_of_a_short_clip_stay_tied_though_some_pairs_found_it_in_fragments():
     [(videos, spans)] = stages_of([[own(0, 4)]] * 4)
     fragments = [spans._replace(starts=spans.starts + start, ends=spans.starts + start + 1.8) for start in (0, 2)]
