@@ -21,8 +21,9 @@ from flobject_scale.store.span_sets import SpanSet
 
 LOOKUPS = 32  # of sources' files, at once
 RECIPE = "2"  # the version of the code that links and compares
-COMPARED = "compared until"  # a note on the file of pairs
+COMPARED = "compared until"  # a note on the file of pairs, which an earlier release's lacks
 FRESH = "fresh links"  # a count that a file of links has until the pairs have been brought up to date
+SAME_VIEWS = "same views"  # a count that a file of links has if it has any, so that the others need not be read
 
 # The other side's time is `offset` plus `speed` times `a`'s. `view` is the 2 x 3 map from its frame to `a`'s.
 _ALIGNMENT = [("offset", pa.float64()), ("speed", pa.float64()), ("view", pa.list_(pa.float64()))]

@@ -5,8 +5,11 @@ import shlex
 import shutil
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -15,10 +18,14 @@ from flobject_scale.api.clips import funnel_of, request_for
 from flobject_scale.copies.duplicates.evidence import remembered_preference
 from flobject_scale.copies.duplicates.families import are_families_current
 from flobject_scale.errors import StoreBusyError, UsageError
+from flobject_scale.export.cutting import Cuts
 from flobject_scale.export.splitting import Split
+from flobject_scale.media.video.handle import Video
+from flobject_scale.stages.table_files import delete_rows
+from flobject_scale.store.copy_tables import COMPARED, stored_pairs
 from flobject_scale.store.writer import Writer
 from tests.support.films import handheld, scenery, write_video
-from tests.support.stores import flobject, quick_store
+from tests.support.stores import flobject, quick_store, traces
 
 SIZE = {"extract__size": 180, "extract__every": 1}
 HALVES = {"train": 0.5, "val": 0.5}
@@ -39,7 +46,7 @@ def films(tmp_path_factory):
     write_video(folder / "first/still.mp4", [scenery(5)] * FRAMES)
     altered_clip(list(frames_of(folder / "first/still.mp4")), ["half the size"], random, folder / "later/held.mp4")
     for number in range(3):
-        pictures = chain(handheld(3, INTRO_FRAMES), handheld(10 + number, FRAMES))
+        pictures = chain(handheld(4, INTRO_FRAMES), handheld(10 + number, FRAMES))
         write_video(folder / f"first/episode{number}.mp4", pictures)
     altered_clip(list(frames_of(folder / "first/b.mp4", 0, 2.4)), ["grey"], random, folder / "later/copy.mp4")
     write_video(folder / "later/compilation.mp4", chain(handheld(0, FRAMES), handheld(1, FRAMES)))
@@ -138,6 +145,31 @@ def test_removal_and_compaction_move_no_source(grown, films, tmp_path):
             assert [side_of[source_id] for source_id in after.source_ids.to_pylist()] == list(after.sides)
 
 
+def test_a_removed_source_is_not_left_in_the_same_views_of_others(grown, films, tmp_path):
+    store = copy_of(grown, tmp_path)
+    [source_id] = store.reader.catalogue().source_ids([str(films / "first/still.mp4")])
+    store.remove(films / "first/still.mp4")
+    assert traces([source_id.encode()], Path(store.folder.uri, "links")) == []
+
+
+def test_links_of_an_earlier_release_gain_their_same_views(films, tmp_path):
+    store = quick_store(tmp_path / "store", **SIZE)
+    store.extract([films / name for name in ("first/a.mp4", "first/excerpt.mp4", "first/still.mp4", "later/held.mp4")])
+    with patch("flobject_scale.copies.duplicates.finding.record_families"):
+        store.duplicates()
+    with store._editing() as work:
+        delete_rows(work, work.state.of_kind("links"), pc.field("same_view_id").is_valid(), due_again=False)
+        file = work.state.newest("duplicates")
+        work.commit(
+            [file.model_copy(update={"notes": {name: file.notes[name] for name in {*file.notes} - {COMPARED}}})]
+        )
+    pairs = stored_pairs(store.reader.catalogue())
+
+    store.duplicates()
+    assert all(each["still"] == each["held"] for each in (sides(store, seed) for seed in SEEDS))
+    assert stored_pairs(store.reader.catalogue()) == pairs
+
+
 def test_an_upgrade_from_key_frames_keeps_the_arrival_and_the_family(first, films, tmp_path):
     def place_of_copy():
         [source] = store.reader.catalogue().chosen_sources([str(films / "later/copy.mp4")])
@@ -158,6 +190,30 @@ def test_another_seed_replaces_the_split_and_the_store_is_only_read(first, tmp_p
     rows = pq.read_table(tmp_path / "manifest.parquet").to_pylist()
     assert len(rows) == len(list(tmp_path.rglob("*.mp4"))) == len(chosen(first, split=HALVES, seed=1))
     assert first.reader.state().length == length
+
+
+def test_an_interrupted_split_keeps_no_clip_of_the_last_one_on_a_wrong_side(first, films, tmp_path):
+    seed = next(seed for seed in SEEDS if sides(first, seed)["a"] != sides(first, 0)["a"])
+    options = {"split": HALVES, "size": 32, "fps": 2}
+    first.export_clips(tmp_path, sources=[films / "first/a.mp4", films / "first/excerpt.mp4"], **options)
+    with patch.object(Cuts, "run", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        first.export_clips(tmp_path, sources=films / "first/a.mp4", seed=seed, **options)
+    assert {path.parent.name for path in tmp_path.rglob("*.mp4")} == {sides(first, seed)["a"]}
+
+
+def test_a_clip_whose_replacement_fails_does_not_bring_an_intro_to_another_side(first, tmp_path):
+    def intro_count(seed):
+        rows = chosen(first, split=HALVES, seed=seed, window=1)
+        return sum("episode" in row["source"] and row["start"] == 0 for row in rows)
+
+    seed = next(seed for seed in SEEDS if intro_count(seed) < 3)
+    options = {"size": 32, "fps": 2}
+    starts = [shot for shot in first.shots() if "episode" in shot.source and shot.start == 0]
+    episodes = [SimpleNamespace(source=shot.source, source_id=shot.source_id, start=0, end=4) for shot in starts]
+    first.export_clips(tmp_path, episodes, split={"train": 1}, **options)
+    with patch.object(Video, "write_clips", lambda _, clips, __: ["damaged"] * len(clips)):
+        first.export_clips(tmp_path, split=HALVES, seed=seed, window=1, **options)
+    assert len({path.parent.name for path in tmp_path.rglob("episode*_00000000-*.mp4")}) <= 1
 
 
 def test_the_card_has_the_split_as_an_option(first, tmp_path):

@@ -67,7 +67,7 @@ def linked_batches(catalogue: Catalogue, prefer: Sequence[str], among: pa.Array 
 def _link_rows(catalogue: Catalogue, among: pa.Array | None) -> pa.Table:
     """Read the links among some source ids, or all links, together with the rows that mark their pieces as done.
 
-    Such a marker has a null `b_id`.
+    Such a marker has a null `b_id`. So have the rows of same views, which come along and are not used.
     """
     table = pa.concat_tables([LINKS.empty_table(), *links_in(catalogue.folder, link_files(catalogue, among))])
     if among is None:

@@ -22,6 +22,7 @@ from flobject_scale.store.copy_tables import (
     FRESH,
     LINKS,
     RECIPE,
+    SAME_VIEWS,
     compared_until,
     link_files,
     links_in,
@@ -81,7 +82,7 @@ def record_families(work: Work) -> None:
     if not pairs_file or first_new == work.serial:
         return
     pairs = stored_pairs(catalogue)
-    views = _same_views(catalogue, first_new)
+    views = stored_same_views(catalogue, first_new)
     sides = [table[side] for table in (pairs, views) for side in ("a_id", "b_id")]
     videos = Videos.stored(catalogue, {source_id for side in sides for source_id in pc.unique(side).to_pylist()})
     families = families_with_newcomers(videos, _spans_among(videos, pairs, views), first_new)
@@ -99,20 +100,20 @@ def record_families(work: Work) -> None:
 def stored_families(catalogue: Catalogue) -> tuple[Videos, SharedSpans]:
     """Return all videos, and the spans that they are known to share. A newcomer gets its family by those."""
     videos = Videos.stored(catalogue)
-    spans = _spans_among(videos, stored_pairs(catalogue), _same_views(catalogue, 0))
+    spans = _spans_among(videos, stored_pairs(catalogue), stored_same_views(catalogue))
     return videos._replace(families=families_with_newcomers(videos, spans, compared_until(catalogue.state))), spans
 
 
-def _same_views(catalogue: Catalogue, first_serial: int) -> pa.Table:
+def stored_same_views(catalogue: Catalogue, first_serial: int = 0) -> pa.Table:
     """Return as pairs the spans in which a piece, from some shard on, shows another source's view and has no link."""
-    files = [file for file in link_files(catalogue) if file.overlaps(first_serial, catalogue.state.serial or 0)]
+    stop = catalogue.state.serial or 0
+    files = [file for file in link_files(catalogue) if SAME_VIEWS in file.counts and file.overlaps(first_serial, stop)]
     parts = [LINKS.empty_table()]
     for batch in reading_batches(files):
         parts += [links.filter(links["same_view_id"].is_valid()) for links in links_in(catalogue.folder, batch)]
     views = pa.concat_tables(parts)
-    columns = {name: views[name] for name in ("a_id", "a_start", "a_end", "is_static")} | {
-        "b_id": views["same_view_id"]
-    }
+    columns = {name: views[name] for name in ("a_id", "a_start", "a_end", "is_static")}
+    columns["b_id"] = views["same_view_id"]
     for bound in ("start", "end"):
         columns[f"b_{bound}"] = pc.add(views["offset"], pc.multiply(views["speed"], views[f"a_{bound}"]))
     return pa.table(columns)

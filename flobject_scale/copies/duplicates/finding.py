@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from flobject_scale.copies.duplicates.families import record_families
 from flobject_scale.copies.duplicates.linking import links_of
-from flobject_scale.copies.duplicates.updating import update_all_pairs, update_new_pairs
+from flobject_scale.copies.duplicates.updating import reopen_earlier_links, update_all_pairs, update_new_pairs
 from flobject_scale.copies.matching.footage import COLUMNS
 from flobject_scale.encoders.encoding import stored_arrays
 from flobject_scale.search.searcher import Searcher, searcher_for
@@ -19,7 +19,7 @@ from flobject_scale.stages.filling import due_shards, fill
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
-from flobject_scale.store.copy_tables import FRESH, LINKS, RECIPE
+from flobject_scale.store.copy_tables import FRESH, LINKS, RECIPE, SAME_VIEWS
 from flobject_scale.store.entries import Shard, Source, source_id_of
 from flobject_scale.store.folder import File, Folder
 
@@ -65,9 +65,9 @@ class Links(DerivedTable):
         return Result(pa.Table.from_pylist(links, LINKS), not has_lacked_video)
 
     def counts(self, rows: pa.Table) -> dict[str, int]:
-        """Count a new file's links as fresh, so that the table of pairs takes them in."""
-        links = len(rows) - rows["b_id"].null_count
-        return {FRESH: links} if links else {}
+        """Count a new file's links as fresh, so that the table of pairs takes them in. Count its same views too."""
+        columns = {FRESH: rows["b_id"], SAME_VIEWS: rows["same_view_id"]}
+        return {name: count for name, ids in columns.items() if (count := len(ids) - ids.null_count)}
 
 
 @timed("duplicates")
@@ -80,6 +80,7 @@ def find_duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
     files = [*work.state.of_kind("links"), *work.state.of_kind("comparisons")]
     if outdated := [file for file in files if file.recipe != RECIPE]:
         work.commit(drop=outdated)
+    reopen_earlier_links(work)
     fill(work, Links())
     # A shard stays incomplete if one of its videos had to be decoded, and could not be read.
     incomplete_shards = due_shards(work, Links(), Coverage.EVERY_FRAME)

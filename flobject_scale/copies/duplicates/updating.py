@@ -10,16 +10,18 @@ import pyarrow.compute as pc
 from flobject_scale.copies.duplicates.batches import linked_batches
 from flobject_scale.copies.duplicates.comparing import compare_copies
 from flobject_scale.copies.duplicates.evidence import remembered_preference
+from flobject_scale.copies.duplicates.families import stored_same_views
 from flobject_scale.copies.duplicates.reviewing import known_pairs
 from flobject_scale.stages.table import Context
 from flobject_scale.stages.table_files import delete_rows, put_rows
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
-from flobject_scale.store.copy_tables import DUPLICATES, FRESH, RECIPE, link_files, links_in, stored_pairs
+from flobject_scale.store.copy_tables import COMPARED, DUPLICATES, FRESH, RECIPE, link_files, links_in, stored_pairs
 from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import File
 
 _SIDES = ["a_id", "b_id"]
+_IS_NO_LINK = pc.field("b_id").is_null()  # the row marks a piece as done, or is a same view
 
 
 def update_all_pairs(work: Work, prefer: Sequence[str]) -> None:
@@ -73,15 +75,27 @@ def forget_links(work: Work, sources: Sequence[Source]) -> None:
 
 
 def _reopen_sources_linked_to(work: Work, removed: pa.Array, connected: pa.Array) -> None:
-    """Have the next run link again the sources that have links to `removed` ones, by deleting their done markers.
+    """Have the next run link again the sources that have links to `removed` ones, or show the same views as those.
 
     Two of them may share footage, and have been joined only through a removed source. `connected` has the ids of all
-    the sources whose links need to be read.
+    the sources whose links need to be read. Same views make no pairs, so all of those are read.
     """
-    links = _linked_ids(work, link_files(work.catalogue, connected))
+    views = stored_same_views(work.catalogue).select(_SIDES)
+    links = pa.concat_tables([_linked_ids(work, link_files(work.catalogue, connected)), views])
     linking = pc.unique(links.filter(pc.field("b_id").isin(removed) & ~pc.field("a_id").isin(removed))["a_id"])
-    marks_a_piece_done = pc.field("b_id").is_null() & pc.field("a_id").isin(linking)
-    delete_rows(work, link_files(work.catalogue, linking), marks_a_piece_done, due_again=True)
+    delete_rows(work, link_files(work.catalogue, linking), _IS_NO_LINK & pc.field("a_id").isin(linking), due_again=True)
+
+
+def reopen_earlier_links(work: Work) -> None:
+    """Have every piece linked again if an earlier release compared the store, since that recorded no same views.
+
+    Its links stay, as some of them needed videos that may be out of reach by now.
+    """
+    pairs_file = work.state.newest("duplicates")
+    if pairs_file and COMPARED not in pairs_file.notes:
+        with work.writer.transaction():
+            delete_rows(work, link_files(work.catalogue), _IS_NO_LINK, due_again=True)
+            work.commit([pairs_file.model_copy(update={"notes": pairs_file.notes | {COMPARED: 0}})])
 
 
 def _is_settled(work: Work) -> bool:
@@ -129,15 +143,19 @@ def _save(work: Work, pairs: pa.Table, prefer: Sequence[str], *, is_settled: boo
     """
     notes = {"repeats": _digest_of_repeats(pairs), "prefer": json.dumps(list(prefer)), "settled": int(is_settled)}
     old = work.state.newest("duplicates")
-    notes = (old.notes if old else {}) | notes  # `record_families` keeps a note there too
+    notes = (old.notes if old else {COMPARED: 0}) | notes  # `record_families` keeps that note current
     is_unchanged = old and old.recipe == RECIPE and old.notes == notes and stored_pairs(work.catalogue).equals(pairs)
-    # Listing a file of links again without its `FRESH` count marks it as taken in.
-    taken_in = [file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in _fresh_link_files(work)]
+    taken_in = list(map(_as_taken_in, _fresh_link_files(work)))
     if not is_unchanged:
         new = put_rows(work.outbox, "duplicates", pairs, RECIPE, None).model_copy(update={"notes": notes})
         work.commit([new, *taken_in], [old] if old else [])
     elif taken_in:
         work.commit(taken_in)
+
+
+def _as_taken_in(file: File) -> File:
+    """Return a file of links without its `FRESH` count, to be listed again."""
+    return file.model_copy(update={"counts": {name: count for name, count in file.counts.items() if name != FRESH}})
 
 
 def _digest_of_repeats(pairs: pa.Table) -> str:
