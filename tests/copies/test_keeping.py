@@ -358,3 +358,14 @@ def test_a_photograph_is_kept_before_its_grey_copy(real_data, tmp_path):
     grey = cv2.cvtColor(cv2.imread(str(master)), cv2.COLOR_BGR2GRAY)
     cv2.imwrite(str(tmp_path / "grey.jpg"), grey, [cv2.IMWRITE_JPEG_QUALITY, 97])
     assert kept(pairs_in(tmp_path)) == {"master.jpg"}
+
+
+def test_a_smaller_copy_whose_shape_is_rounded_differs_in_no_part(tmp_path):
+    pictures = list(fixed_camera(1, 0, 60, 640, 360))
+    for picture in pictures:
+        picture[10:80, 240:400] = 40 + 180 * (np.arange(160)[:, None] // 6 % 2)  # railings, in the middle
+    write_video(tmp_path / "films/large.mp4", pictures)
+    ffmpeg("-i", tmp_path / "films/large.mp4", "-vf", "scale=426:240", tmp_path / "films/small.mp4")
+    store = sized_store(tmp_path / "store")
+    store.extract(tmp_path / "films")
+    assert [Path(pair.keep or "").name for pair in store.duplicates()] == ["large.mp4"]

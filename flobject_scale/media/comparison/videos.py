@@ -1,6 +1,7 @@
 """A span of two videos, decoded in step."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import IO, NamedTuple
@@ -46,6 +47,7 @@ _FIRST_SAMPLE_AT = 0.37  # of an interval; an odd share keeps samples off key fr
 _MOST_CANDIDATES = 8  # frames of each video among which a sample's two are chosen
 _SAMPLE_SECONDS = 0.09  # within which a sample's two frames are chosen
 _SAME_ASPECT = 0.04  # the log of the ratio of two aspect ratios
+_ROUNDED_PIXELS = 1.5  # by which the thumbnails of one picture at two sizes can differ
 _TONE_SAMPLES = 24  # moments at which the two videos' brightness is matched
 _AS_ALIKE = 0.2  # in correlation, beside the frames that are most alike
 # A difference that starts within these seconds of a decoding error is put down to that error.
@@ -73,7 +75,11 @@ class _TimedSample(NamedTuple):
 class _Side:
     """One of the two videos. Iterating decodes it, and records each frame's time and thumbnail, and any errors."""
 
-    def __init__(self, number: int, reader: PieceReader, clock: TimeMap, overlap: Overlap) -> None:
+    def __init__(
+        self, number: int, reader: PieceReader, clock: TimeMap, overlap: Overlap, sizes: list[tuple[int, int]]
+    ) -> None:
+        """`sizes` is shared by both sides, and gets each one's size of thumbnails."""
+        self._sizes = sizes
         self._number = number
         self._reader = reader
         self._clock = clock  # to the first video's time
@@ -110,7 +116,9 @@ class _Side:
     def _thumbnail_size(self, frame: av.VideoFrame) -> tuple[int, int]:
         """Return a width and height for whole frames at which the common part has about `THUMBNAIL_LINES`."""
         short_side = round(THUMBNAIL_LINES / np.sqrt(self._overlap.boxes[self._number].area))
-        return working_size(*display_size(frame, self._reader.pixel_shape), short_side)
+        self._sizes.append(working_size(*display_size(frame, self._reader.pixel_shape), short_side))
+        # Sizes that differ only by rounding become one. Resizing one side again would blur it, and pass for an overlay.
+        return next(size for size in self._sizes if math.dist(size, self._sizes[-1]) <= _ROUNDED_PIXELS)
 
     def _upright(self, picture: np.ndarray) -> np.ndarray:
         """Turn and mirror a picture of the second video as the first is. One of the first stays as it is."""
@@ -140,13 +148,14 @@ def compare_span(
     """
     overlap = Overlap.of(alignment.view)
     sides = []
+    thumbnail_sizes: list[tuple[int, int]] = []
     for number, clock in enumerate((TimeMap(), alignment.clock)):
         start = max(clock(span[0] - _MARGIN), 0.0)
         stop = clock(span[1] + _MARGIN)
         piece = next((piece for piece in pieces[number] if start < piece.span[1]), pieces[number][-1])
         # A margin, however small, makes the reader also yield the frame that is already on show at `start`.
         reader = PieceReader(files[number], piece, on_frame, span=(start, stop), margin=1e-6)
-        sides.append(_Side(number, reader, clock.inverse(), overlap))
+        sides.append(_Side(number, reader, clock.inverse(), overlap, thumbnail_sizes))
 
     samples = []
     fitted_boxes = []
