@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from flobject_scale.arguments import Filters, PathName, checked_filters
 from flobject_scale.copies.duplicates.families import are_families_current
-from flobject_scale.errors import FlobjectError, StorageError, StoreBusyError
+from flobject_scale.errors import FlobjectError, StorageError, StoreBusyError, UsageError
 from flobject_scale.export.card import check_room_for_card, command_for, write_card
 from flobject_scale.export.choosing import ChosenClips, choose_clips
 from flobject_scale.export.clip_options import ClipOptions
 from flobject_scale.export.clips import export_clips
 from flobject_scale.export.funnel import Funnel
-from flobject_scale.export.manifest import MANIFEST
+from flobject_scale.export.manifest import MANIFEST, has_clips
 from flobject_scale.export.outcome import ExportedClips
 from flobject_scale.export.selection import ALL_SHOTS, Selection, select_given
 from flobject_scale.export.shards import export_shards
@@ -50,6 +50,7 @@ def funnel_of(store: Store, selection: Selection, filters: Filters, options: Cli
     if options.shares and not are_families_current(store.reader.catalogue()):
         store.progress.note("this split is provisional: the export will first look for duplicates among new sources")
     access = _with_clip_settings(store, options).settings().source  # which also checks those settings
+    _note_approximate(store, options)
     return store.reader.consistently(lambda catalogue: choose_clips(catalogue, access, selection, filters, options))
 
 
@@ -65,7 +66,7 @@ def export_selection(
     choose = _split_funnel_of if options.shares else funnel_of
     funnel = choose(store, selection, filters, options)
     if not len(funnel.clips):
-        _report_no_clips(store, funnel, options)
+        _report_no_clips(store, funnel, target if selection.replaces_set(options) else None)
     is_complete = selection.is_complete or bool(options.shares)  # an earlier split's clips must go
     chosen = ChosenClips(selection.key_with(filters, options), funnel.clips, is_complete)
     pool_for = partial(_pool_for, store, target)
@@ -82,13 +83,14 @@ def export_selection(
     return replace(exported, steps=funnel.steps)
 
 
-def _report_no_clips(store: Store, funnel: Funnel, options: ClipOptions) -> None:
-    """Say which step left no clip. Raise if the export would replace a whole set by an empty one."""
+def _report_no_clips(store: Store, funnel: Funnel, replaced: Folder | None) -> None:
+    """Say which step left no clip. Raise if that would empty the training set in the folder `replaced`."""
     first_empty = next(step for step in funnel.steps if not step.clips)
+    if first_empty is funnel.steps[0]:  # then no filter is at fault, and removed sources' clips must go
+        store.progress.note(f"there are no {first_empty.name}")
+        return
     reason = f"no clip is left after the step `{first_empty.name}`"
-    if first_empty is funnel.steps[0]:
-        reason = f"there are no {first_empty.name}"
-    if options.shares or options.format == "webdataset":
+    if replaced and has_clips(replaced):
         raise FlobjectError(f"{reason}, so the folder is left as it is; --dry-run shows every step")
     store.progress.note(reason)
 
@@ -108,9 +110,17 @@ def _split_funnel_of(store: Store, selection: Selection, filters: Filters, optio
             raise StoreBusyError(f"sources are being added to {store.folder.uri}; split it when that has finished")
         return choose_clips(catalogue, access, selection, filters, options)
 
-    if count := store.reader.catalogue().sources.total("approximate"):
-        store.progress.note(f"{count:,} sources have only their key frames, so the split may miss copies of them")
+    _note_approximate(store, options)
     return store.reader.consistently(choose)
+
+
+def _note_approximate(store: Store, options: ClipOptions) -> None:
+    """Warn of what can go wrong with sources that have had only a pass over their key frames."""
+    risks = {"a window may cross a cut": options.window, "the split may miss copies of them": options.shares}
+    count = store.reader.catalogue().sources.total("approximate")
+    if count and any(risks.values()):
+        consequences = " and ".join(risk for risk, applies in risks.items() if applies)
+        store.progress.note(f"{count:,} sources have only their key frames, so {consequences}")
 
 
 def _update_duplicates(store: Store) -> None:
@@ -127,7 +137,11 @@ def _update_duplicates(store: Store) -> None:
 
 
 def _with_clip_settings(store: Store, options: ClipOptions) -> Store:
-    return replace(store, choices={**store.choices, **options.clip_settings})
+    """Return a handle on the store that has the options' size and rate among its settings."""
+    store = replace(store, choices={**store.choices, **options.clip_settings})
+    if options.fit and not store.settings().clips.size:
+        raise UsageError("--fit is for --size")
+    return store
 
 
 def _pool_for(store: Store, target: Folder, sources: list[Info]) -> Pool:

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
-from typer import Exit, Option, Typer
+from typer import BadParameter, Exit, Option, Typer
 
 from flobject_scale.arguments import Filters, box_in, limits_whole_shots
 from flobject_scale.cli.events import Zone, note_approximate
 from flobject_scale.cli.options import (
     AsJson,
+    seconds,
     with_filters,
     with_options_of,
     with_search_options,
@@ -32,13 +34,25 @@ app = Typer()  # joins `flobject export`
 _MARGIN = 1  # seconds
 
 
+def _rate(text: str) -> float:
+    """Parse a frame rate such as 10, 29.97 or 30000/1001."""
+    try:
+        return float(Fraction(text))
+    except (ValueError, ArithmeticError):
+        raise BadParameter("write frames a second, as in 10, 29.97 or 30000/1001") from None
+
+
 def _clip_options(
     clean: Annotated[bool, Option("--clean", help="Leave out the shots' dissolves, fades and wipes.")] = False,
     window: Annotated[
-        float | None, Option(metavar="SECONDS", help="Divide the footage into clips of this length, and filter those.")
+        float | None,
+        Option(
+            parser=seconds, metavar="SECONDS", help="Divide the footage into clips of this length, and filter those."
+        ),
     ] = None,
     stride: Annotated[
-        float | None, Option(metavar="SECONDS", help="From one window's start to the next; by default their length.")
+        float | None,
+        Option(parser=seconds, metavar="SECONDS", help="From one window's start to the next; by default their length."),
     ] = None,
     per_shot: Annotated[int | None, Option(min=1, metavar="N", help="Keep the best N clips of each shot.")] = None,
     per_source: Annotated[int | None, Option(min=1, metavar="N", help="Keep the best N clips of each source.")] = None,
@@ -61,7 +75,7 @@ def _clip_options(
     fit: Annotated[
         Literal["crop", "pad"] | None, Option(help="How a picture of another shape gets that size; by default `crop`.")
     ] = None,
-    fps: Annotated[float | None, Option(metavar="RATE", help="Every clip's frames a second.")] = None,
+    fps: Annotated[float | None, Option(parser=_rate, metavar="RATE", help="Every clip's frames a second.")] = None,
     format: Annotated[
         Literal["mp4", "webdataset"], Option(help="A file for each clip, or tar shards of clips and their JSON rows.")
     ] = "mp4",

@@ -75,7 +75,7 @@ def _split(funnel: Funnel, catalogue: Catalogue, shares: dict[str, float], seed:
     """Give the clips the column `split`, and remove those that would put some footage on two sides."""
     split = Split.of_store(catalogue, shares, seed)
     funnel.side_names = list(shares)
-    funnel.narrow("--split: sources that tie two sides", split.without_clashes)
+    funnel.narrow("--split: sources with footage of two sides", split.without_clashes)
     funnel.narrow("--split: intros that another side keeps", split.without_intros)
 
 

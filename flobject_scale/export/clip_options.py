@@ -49,6 +49,8 @@ class ClipOptions:
             raise UsageError("--shard-size is for --format webdataset")
         if self.shard_size is not None and not _SMALLEST_SHARD <= self.shard_size < math.inf:
             raise UsageError(f"--shard-size cannot be {self.shard_size:g}; give {_SMALLEST_SHARD} MB or more")
+        if not isinstance(self.size, str | Integral | None):
+            raise UsageError(f'size cannot be {self.size!r}; give a text such as "256x144", or one number for a square')
         if self.stride is not None and self.window is None:
             raise UsageError("--stride is for --window")
         if self.rank_by is not None and not (self.per_shot or self.per_source):
@@ -73,9 +75,8 @@ class ClipOptions:
 
     @property
     def choices(self) -> dict[str, object]:
-        """The options that make another selection. The others only change how a selection's clips are written."""
-        names = ("window", "stride", "per_shot", "per_source", "rank_by", "split", "sample", "balance")
-        return {name: getattr(self, name) for name in names} | {"seed": self.seed or None}
+        """The options that make another selection of whole shots, hits or events."""
+        return {name: getattr(self, name) for name in ("per_shot", "per_source", "rank_by")}
 
     @property
     def clip_settings(self) -> dict[str, object]:
@@ -91,4 +92,4 @@ class ClipOptions:
     @property
     def is_training_set(self) -> bool:
         """Whether the export is more than shots as they are, and so gets a card."""
-        return any(self.choices.values()) or bool(self.clip_settings) or self.format == "webdataset"
+        return self not in (ClipOptions(), ClipOptions(clean=True))

@@ -305,7 +305,7 @@ def check_replaceable(folder: ExportFolder) -> None:
 def check_names_free(folder: ExportFolder, names: Iterable[str]) -> None:
     """Raise if a file that the ledger does not list has one of these paths."""
     if unlisted := folder.find_unlisted(names):
-        reason = f"is in the way, and no export of {folder.layout.kind} wrote it"
+        reason = f"is in the way, and no export of {folder.layout.kind} into this folder wrote it"
         raise UsageError(f"{folder.uri_of(min(unlisted))} {reason}; move it, or choose another folder")
 
 

@@ -44,9 +44,11 @@ class Funnel:
         self.replace(name, clips)
 
     def replace(self, name: str, clips: pa.Table) -> None:
-        """Go on with other rows, such as the windows of the shots so far. Nothing counts as removed."""
+        """Go on with other rows, such as the windows of the shots so far. Only lost hours count as removed."""
         self.clips = clips
-        self.steps.append(Step(name, 0, 0.0, len(clips), _hours(clips)))
+        hours = _hours(clips)
+        lost_hours = max(self.steps[-1].hours - hours, 0.0) if self.steps else 0.0
+        self.steps.append(Step(name, 0, round(lost_hours, 6), len(clips), hours))
 
     def narrow(self, name: str, keep: Callable[[pa.Table], pa.Table]) -> None:
         """Go on with the rows that `keep` returns. It may shorten them, and add columns."""

@@ -9,10 +9,11 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import MissingError, UsageError
 from flobject_scale.export.folder import Row
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.folder import Folder
 from flobject_scale.store.parquet import ParquetReader
 
 MANIFEST = "manifest.parquet"
@@ -114,6 +115,13 @@ def read_manifest(data: bytes, *, of_shards: bool) -> dict[str, Row] | None:
         rows = reader.read([name for name in (*COLUMNS.names, SHARD) if name in names]).to_pylist()
         return {row.pop(SHARD if of_shards else "file"): row for row in rows}
     return None
+
+
+def has_clips(out: Folder) -> bool:
+    """Tell whether a folder has a manifest that lists any clip."""
+    with suppress(MissingError, pa.ArrowException, OSError):
+        return bool(ParquetReader.of(out.read(MANIFEST)).metadata.num_rows)
+    return False
 
 
 def json_of(row: Row) -> bytes:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
@@ -83,19 +83,23 @@ def window_samples(
         for row in windows.select(["source_id", "first_frame", "last_frame"]).to_pylist()
     ]
     spans.sort(key=lambda span: (span.source.serial_at(span.first), span.source.source_id, span.first))  # as stored
-    runs = list(runs_of(spans, lambda _: length, _RUN_FRAMES))
     if seed is not None:
+        runs = list(runs_of(spans, lambda _: length, _RUN_FRAMES))
         random.Random(int(seed)).shuffle(runs)
+        spans = list(chain.from_iterable(runs))
+    share = spans[len(spans) * part // parts : len(spans) * (part + 1) // parts]
     rows: Iterator[list[dict[str, Any]]]
-    rows = (catalogue.frames_between(*span, (*_COLUMNS, "time")) for run in runs[part::parts] for span in run)
+    rows = (catalogue.frames_between(*span, (*_COLUMNS, "time")) for span in share)
     if seed is not None:
         rows = _shuffled(rows, random.Random(int(seed) + part), _SHUFFLE_BUFFER // length)
     return (_stacked(window_rows, *size) for window_rows in rows)
 
 
 def _check_share(size: tuple[int, int], part: int, parts: int) -> None:
-    if not 0 <= part < parts or min(size) < 1:
-        raise UsageError(f"cannot give part {part} of {parts} at the size {size}; parts count from 0")
+    if np.shape(size) != (2,) or not all(isinstance(side, Integral) and side >= 1 for side in size):
+        raise UsageError(f"size cannot be {size!r}; give a height and a width, as in (144, 256)")
+    if not 0 <= part < parts:
+        raise UsageError(f"cannot give part {part} of {parts}; parts count from 0")
 
 
 def _row_groups(

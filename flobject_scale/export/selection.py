@@ -16,7 +16,7 @@ from flobject_scale.shots.expression import normalised
 _PATHS = ("sources", "like")
 _EXPRESSIONS = ("where", "rank_by")
 _GIVEN = "given"  # the key of all spans that callers list themselves; that selection only grows
-_SPLIT = "split"  # the key of every split, so that two never mix in one folder
+_SET = "set"  # the key of every split, sample or set of windows, so that two never mix in one folder
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,15 @@ class Selection:
     options: Mapping[str, Any] | None  # None if a caller listed the spans
     is_complete: bool = True  # False if its earlier clips must stay, as when a query failed
 
+    def replaces_set(self, options: ClipOptions) -> bool:
+        """Tell whether its clips replace a folder's last training set, whatever chose that one."""
+        is_set = bool(options.window or options.sample) and self.options is not None
+        return is_set or bool(options.shares) or options.format == "webdataset"
+
     def key_with(self, filters: Filters, options: ClipOptions) -> str:
         """Return what identifies this choice of clips in a folder, where it replaces what it chose before."""
-        if options.shares:
-            return _SPLIT
+        if self.replaces_set(options):
+            return _SET
         if self.options is None:
             return _GIVEN
         given = _normalised(self.options) | _normalised(filters) | _normalised(options.choices)

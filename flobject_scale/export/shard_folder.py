@@ -66,7 +66,9 @@ class ShardFolder:
     def __init__(self, folder: ExportFolder, wanted: dict[str, Row], recipe: str, descriptions: pa.Table) -> None:
         """Open the folder for the `wanted` clips, which are by id. Raise if its set is not this store's to replace."""
         check_replaceable(folder)
-        check_subfolders(folder, {_shard_path(row.get("split"), 0) for row in wanted.values()})
+        first_shards = {_shard_path(row.get("split"), 0) for row in wanted.values()}
+        check_subfolders(folder, first_shards)
+        check_names_free(folder, first_shards)  # now, and not after all the encoding
         self._folder = folder
         self._entries = folder.entries
         self._wanted = wanted

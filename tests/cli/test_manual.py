@@ -78,9 +78,9 @@ def test_the_readme_and_the_tutorials_run_as_typed(corpus, tmp_path):
     assert "clip2.mp4" in said["flobject search picture.jpg --store my-store"].splitlines()[2]
     assert "drop a picture" in said["flobject serve --store my-store"]
     assert "clip2.mp4" in said["flobject match clip.mp4 --store my-store"]
-    assert len(list(tmp_path.glob("my-set/*/*.tar"))) == 1
+    assert len(list(tmp_path.glob("set/*/*.tar"))) == 1
     for page in TUTORIALS:
-        for name in re.findall(r"`((?:results|my-set|my-store)/[\w.]+)`", (ROOT / page).read_text()):
+        for name in re.findall(r"`((?:results|set|my-store)/[\w.]+)`", (ROOT / page).read_text()):
             assert (tmp_path / name).exists(), name
 
 

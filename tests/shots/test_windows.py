@@ -192,6 +192,8 @@ def test_somebody_elses_card_is_safe(store, tmp_path, name):
         ({"per_shot": 1, "rank_by": "motion > 1"}, "where a number is needed"),
         ({"per_shot": 0}, "per_shot cannot be 0"),
         ({"size": "big"}, "clips.size"),
+        ({"size": (64, 32)}, "give a text"),
+        ({"fit": "pad"}, "--fit is for --size"),
     ],
 )
 def test_bad_options_are_refused(store, arguments, words):
@@ -247,6 +249,7 @@ def test_loaders_share_out_the_windows(store, monkeypatch):
         for part in range(2)
     ]
     assert sorted(chain(*shares)) == sorted(every)
+    assert abs(len(shares[0]) - len(shares[1])) <= 1
     assert all(any(earlier > later for earlier, later in pairwise(share)) for share in shares)
 
 
@@ -262,3 +265,28 @@ def test_filters_that_pass_nothing_do_not_empty_a_set_of_shards(store, tmp_path)
     with pytest.raises(FlobjectError, match="no clip is left after the step `--min-motion 99`"):
         store.export_clips(tmp_path, window=4, size=32, format="webdataset", min_motion=99)
     assert (tmp_path / "shard-000000.tar").exists()
+
+
+def test_other_windows_replace_a_folders_windows_and_leave_its_whole_shots(store, tmp_path):
+    source = path_of(store, "a.mp4")
+    store.export_clips(tmp_path, sources=source, max_duration=3)
+    store.export_clips(tmp_path, sources=source, window=4, size=32)
+    store.export_clips(tmp_path, sources=source, window=6, size=48, without_flags="static")
+    assert [(row["start"], row["width"]) for row in manifest(tmp_path)] == [(6, 48), (12, SIZE[0])]
+
+
+def test_a_rate_may_be_a_fraction(store, tmp_path):
+    export(store, "--out", tmp_path, "--window", "0:10", "--fps", "30000/1001", "--size", 16)
+    assert [row["frames"] for row in manifest(tmp_path)] == [300]
+
+
+def test_the_remainders_of_shots_count_as_removed(store):
+    last = store.count_clips(sources=path_of(store, "a.mp4"), window=5)[-1]
+    assert round(3600 * last.removed_hours) == 2
+
+
+def test_a_shard_in_the_way_is_met_before_any_encoding(store, tmp_path):
+    (tmp_path / "shard-000000.tar").write_text("mine")
+    with pytest.raises(UsageError, match="is in the way"):
+        store.export_clips(tmp_path, window=4, format="webdataset")
+    assert not [*tmp_path.rglob("*.mp4"), *tmp_path.glob("*.parquet")]

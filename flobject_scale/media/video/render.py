@@ -152,7 +152,7 @@ def display_size(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float
 def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     """Read from a frame's display matrix whether to swap its axes, and then whether to mirror x, and y."""
     # `frame.side_data` would tie the frame into a cycle, and its memory would wait for the garbage collector.
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if matrix is None:
         return False, False, False
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # (x, y) is shown at (ax + cy, bx + dy)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import ColorRange, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from flobject_scale.media.colour import BT709, HDR
 from flobject_scale.media.video.clips.resampling import Taps, bicubic_taps, resampled
@@ -87,7 +87,7 @@ class Shaper:
         keeps_colours = frame.format.name.startswith("yuv") and frame.color_trc not in HDR
         rgb = av.VideoFrame.from_ndarray(picture, "rgb24")
         ordinary = self._to_yuv.reformat(
-            rgb, format="yuv444p", dst_colorspace="ITU709", dst_color_range="MPEG", threads=1
+            rgb, format="yuv444p", dst_colorspace=Colorspace.ITU709, dst_color_range="MPEG", threads=1
         )
         ordinary.color_primaries = frame.color_primaries if keeps_colours else BT709
         ordinary.color_trc = frame.color_trc if keeps_colours else BT709
@@ -129,6 +129,8 @@ def _filters(width: int, height: int, box: Box, size: Size, turn: tuple[bool, bo
     across = (1 - box.right, 1 - box.left) if flip_x else (box.left, box.right)
     down = (1 - box.bottom, 1 - box.top) if flip_y else (box.top, box.bottom)
     upright_width, upright_height = (height, width) if swap else (width, height)
-    columns = bicubic_taps(*np.clip(across, 0, 1) * upright_width, size[0])
-    rows = bicubic_taps(*np.clip(down, 0, 1) * upright_height, size[1])
+    left, right = np.clip(across, 0, 1) * upright_width
+    top, bottom = np.clip(down, 0, 1) * upright_height
+    columns = bicubic_taps(left, right, size[0])
+    rows = bicubic_taps(top, bottom, size[1])
     return (columns, rows) if swap else (rows, columns)

@@ -129,7 +129,8 @@ def _at_own_times(frames: Iterator[Shown], clip: Clip, step: float) -> Schedule:
         return max(round((time - start) / _TICK), 0)
 
     def stamped() -> Iterator[Stamped]:
-        for shown, following in pairwise(chain([first], takewhile(is_inside, frames), [None])):
+        later_frames = takewhile(is_inside, frames)
+        for shown, following in pairwise(chain([first], later_frames, [None])):
             assert shown
             until = following.time if following else end
             yield Stamped(shown.frame, ticks(shown.time), max(ticks(until) - ticks(shown.time), 1))
