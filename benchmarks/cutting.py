@@ -1,17 +1,18 @@
 """A cold `export clips` beside one ffmpeg command a clip. Both have all cores, and the same x264 and AAC settings."""
 
 import math
-import resource
 import time
 from itertools import count
 from typing import NamedTuple
 
 import av
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 
 from benchmarks.common import clips, data, parser_of, scratch, sized, table
 from benchmarks.shots import X264, ffmpeg, flobject, stored
+from benchmarks.whole_run import long_film
 
 AAC = ["-c:a", "aac", "-aac_coder", "fast", "-b:a", "160k"]
 LOSSLESS = ["-c:v", "libx264", "-preset", "ultrafast", "-qp", "0", "-an"]
@@ -34,10 +35,10 @@ CASES = sized(
 
 
 def timed(function, *arguments):
-    """The seconds that it takes, and the CPU seconds of the processes that it waits for."""
+    """The seconds that it takes, and the machine's CPU seconds, since Ray's processes are not waited for."""
 
     def cpu():
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        return sum(psutil.cpu_times()[:3])
 
     before = np.array([time.perf_counter(), cpu()])
     function(*arguments)
@@ -74,7 +75,8 @@ def compared(store, options, filters):
         rows = pq.read_table(ours / "manifest.parquet").to_pylist()
         their_times = timed(by_ffmpeg, rows, theirs, [*filters, *X264, *AAC])
         our_bytes, their_bytes = (sum(path.stat().st_size for path in out.glob("*.mp4")) for out in (ours, theirs))
-        some = rows[:: max(len(rows) // COMPARED, 1)][:COMPARED]
+        longer = [row for row in rows if row["frames"] > 1]  # ffmpeg can cut a single frame wrongly
+        some = longer[:: max(len(longer) // COMPARED, 1)][:COMPARED]
         by_ffmpeg(some, reference, [*filters, *LOSSLESS])
         quality = [psnr(some, out, reference) for out in (ours, theirs)]
     return len(rows), their_times[0], *their_times / our_times, our_bytes / their_bytes, *quality
@@ -101,6 +103,15 @@ def windows(folder, footage):
         yield name, *compared(stores[case[:2]], options, ["-vf", filters])
 
 
+def cameras(folder, _footage):
+    """Windows of long shots, with key frames up to 10 s apart."""
+    store = stored(folder, [long_film(folder / "film.mp4", seconds=240)])
+    options = ["--window", WINDOW, "--size", SIDE]
+    filters = f"crop=ih:ih,scale={SIDE}:{SIDE}"
+    yield "10 fps", *compared(store, [*options, "--fps", 10], ["-vf", f"fps=10:round=up,{filters}"])
+    yield "its own fps", *compared(store, options, ["-vf", filters])
+
+
 def shots(folder, footage):
     film = looped(footage, folder / "film.mp4", sized(4, 1), has_sound=True)
     store = stored(folder, [film])
@@ -115,7 +126,7 @@ def mixed(folder, _footage):
 
 
 def main():
-    parts = {"windows": windows, "shots": shots, "mixed": mixed}
+    parts = {"windows": windows, "cameras": cameras, "shots": shots, "mixed": mixed}
     parser = parser_of(__doc__, parts)
     parser.add_argument("--footage", help="an H.264 MP4 of about 30 s, in place of Big Buck Bunny")
     arguments = parser.parse_args()

@@ -21,6 +21,7 @@ from benchmarks.common import cpu_seconds, data, decoded, parser_of, scratch, si
 from benchmarks.surveillance import write_video
 from flobject_scale import open_store
 from flobject_scale.media import jpeg
+from flobject_scale.cluster.pool import one_thread
 from flobject_scale.media.extraction import watching
 from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.video.timeline import survey
@@ -305,7 +306,7 @@ def path_seconds(pictures, step_seconds, path):
 
 def cost(_):
     """The camera's path as a share of extraction, and the milliseconds of a stored frame's look."""
-    cv2.setNumThreads(1)
+    one_thread()
     rows = []
     for name in ("movies/bigbuckbunny.mp4", "movies/bikes.mp4", "people/mmaction-basketball.mp4"):
         with data(f"clips/{name}").open("rb") as file:

@@ -30,12 +30,12 @@ with torch.inference_mode():
 """
 
 
-def long_film(path):
-    """Ten minutes of 720p H.264 with B-frames, joined from real footage so that no frame repeats."""
+def long_film(path, seconds=600):
+    """720p H.264 with B-frames, joined from real footage so that no frame repeats."""
     sources = [*clips(), *sorted(data("motion-masks/videos").iterdir())]
     frames = (frame for source in sources for frame in decoded(source, width=1280, height=720))
     return write_video(
-        path, islice(frames, sized(15_000, 30)), options={"preset": "superfast", "crf": "23", "g": "250"}
+        path, islice(frames, sized(25 * seconds, 30)), options={"preset": "superfast", "crf": "23", "g": "250"}
     )
 
 

@@ -16,9 +16,9 @@ from flobject_scale.media.video.filtering import filtered
 from flobject_scale.media.video.render import Renderer, has_alpha, orientation, settle_matrix
 from flobject_scale.settings import Clips
 
-# x264's bytes depend on its number of threads. So that follows from the picture's size, and not from the machine.
+# x264's bytes depend on its number of threads. So that follows from the clip alone, and not from the machine.
 _THREADS = 3
-_LEAST_THREADED_PIXELS = 200_000
+_LEAST_THREADED_PIXELS = 200_000  # of a sized clip, whose source keeps the decoder's threads busy
 _MOST_DELAYED = 2  # frames that x264 decodes before it shows the first
 
 
@@ -29,7 +29,10 @@ def encoded_packets(
     first = next(schedule.frames)
     # With its AVX-512 code for rate control, x264 gives other bytes from one run to the next.
     options = {"crf": str(settings.crf), "preset": settings.preset, "x264-params": "cpu-independent=1"}
-    encoder = _PictureEncoder(out.add_stream("libx264", rate, options), first.frame, pixel_shape, schedule.tick)
+    stream = out.add_stream("libx264", rate, options)
+    is_light = settings.size and first.frame.width * first.frame.height < _LEAST_THREADED_PIXELS
+    stream.codec_context.thread_count = 1 if is_light else _THREADS
+    encoder = _PictureEncoder(stream, first.frame, pixel_shape, schedule.tick)
     return _with_short_delay(encoder.packets(chain([first], schedule.frames)), math.ceil(1 / rate / schedule.tick))
 
 
@@ -62,7 +65,6 @@ class _PictureEncoder:
         context = stream.codec_context
         context.width, context.height = self._size
         context.time_base = tick
-        context.thread_count = _THREADS if first.width * first.height >= _LEAST_THREADED_PIXELS else 1
         context.thread_type = "FRAME"
         is_odd = any(side % 2 for side in self._size)
         context.pix_fmt = "yuv444p" if is_odd else "yuv420p"  # the only way to keep an odd size
