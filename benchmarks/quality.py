@@ -20,8 +20,8 @@ from scipy.stats import spearmanr
 from benchmarks.common import cpu_seconds, data, decoded, parser_of, scratch, sized, table
 from benchmarks.surveillance import write_video
 from flobject_scale import open_store
-from flobject_scale.media import jpeg
 from flobject_scale.cluster.pool import one_thread
+from flobject_scale.media import jpeg
 from flobject_scale.media.extraction import watching
 from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.video.timeline import survey
