@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-import numpy as np
-
-from flobject_scale.cluster.blas import one_blas_thread
 from flobject_scale.encoders.few_frames import ONE_IN
-from flobject_scale.encoders.lexicon import Lexicon, word_lists
+from flobject_scale.encoders.lexicon_cache import cached_lexicon
 from flobject_scale.encoders.models.runtimes import best_precision
-from flobject_scale.encoders.prompts import prompt_for
-from flobject_scale.encoders.text import LEXICON, Text, lexicon_recipe, text_tower
+from flobject_scale.encoders.text import LEXICON, Text, lexicon_recipe
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
@@ -59,13 +55,5 @@ def encode_lexicon(work: Work) -> None:
     features = work.settings.features
     if Text.name not in work.indexes or Text.current_recipe(work.state, features) or not work.catalogue.total("usable"):
         return
-    words = word_lists().words()
-    tower = text_tower(work.settings)
-    vectors = []
-    with one_blas_thread(), work.progress.task("lexicon", len(words), "descriptions") as advance:
-        for word in words:
-            vectors.append(tower.vector(prompt_for(word)))
-            advance(1)
-    lexicon = Lexicon(np.array(words), np.array(vectors), np.array(tower.scale, np.float32))
-    data = tables.packed(lexicon._asdict())
+    data = tables.packed(cached_lexicon(work.settings, work.progress)._asdict())
     work.commit([work.outbox.put(LEXICON, "npz", data, recipe=lexicon_recipe(features))], work.state.of_kind(LEXICON))

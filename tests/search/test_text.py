@@ -12,7 +12,7 @@ import requests
 import torch
 import transformers
 
-from flobject_scale.encoders import few_frames, text, text_index
+from flobject_scale.encoders import few_frames, lexicon_cache, text, text_index
 from flobject_scale.encoders.description import Description, chance_of
 from flobject_scale.encoders.lexicon import word_lists
 from flobject_scale.encoders.models.on_cpu import CpuRuntime
@@ -20,6 +20,7 @@ from flobject_scale.encoders.models.on_gpu import GpuRuntime
 from flobject_scale.encoders.models.siglip import PictureTower, TextTower
 from flobject_scale.encoders.models.weights import SIGLIP, find_weights
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.progress import Progress
 from flobject_scale.search.index import codes
 from flobject_scale.store import tables
 from flobject_scale.vision.tokens import unit
@@ -146,6 +147,25 @@ def test_a_damaged_lexicon_costs_no_frame(worded):
     worded.index()
     assert everything(worded) == before
     assert sorted(worded.folder.paths("features")) == features
+
+
+def test_a_lexicon_is_encoded_once_and_again_if_its_cache_is_damaged(worded, tmp_path, monkeypatch):
+    monkeypatch.setattr(lexicon_cache, "cache_folder", lambda: tmp_path / "cache")
+    loads = []
+    monkeypatch.setattr(lexicon_cache, "text_tower", lambda settings: loads.append(1) or text.text_tower(settings))
+    [path] = worded.folder.paths(text.LEXICON)
+    stored = tables.unpacked(worded.folder.read(path))["vectors"]
+
+    def cached_vectors():
+        return lexicon_cache.cached_lexicon(worded.settings(), Progress(quiet=True)).vectors
+
+    cached_vectors()
+    np.testing.assert_array_equal(cached_vectors(), stored)
+    assert len(loads) == 1
+    [cached] = tmp_path.glob("cache/**/*.npz")
+    cached.write_bytes(cached.read_bytes().replace(stored[0].tobytes(), bytes(stored[0].nbytes)))
+    np.testing.assert_array_equal(cached_vectors(), stored)
+    assert len(loads) == 2
 
 
 @pytest.mark.parametrize(
