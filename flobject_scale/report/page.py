@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
+from flobject_scale.cluster.pool import one_thread
 from flobject_scale.errors import DamagedStoreError, FlobjectError, UnavailableError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
 from flobject_scale.progress import Progress, clock
@@ -108,6 +109,12 @@ def render(catalogue: Catalogue, choices: Choices, kept_pictures: str = "") -> b
     if kept_pictures:
         return _page(catalogue, _head(catalogue.state), {"kept_pictures": kept_pictures})
 
+    with one_thread():  # the products are small, and on a busy machine BLAS's threads only wait for each other
+        return _page(catalogue, _head(catalogue.state), _pictures(catalogue, choices))
+
+
+def _pictures(catalogue: Catalogue, choices: Choices) -> dict[str, Any]:
+    """Return the report's plots and pictures, by section."""
     from flobject_scale.encoders.builtin import model_file
     from flobject_scale.objects.analyzer import stored_analyzer
     from flobject_scale.report import gallery
@@ -120,13 +127,12 @@ def render(catalogue: Catalogue, choices: Choices, kept_pictures: str = "") -> b
         frames = gallery.sample_cached_frames(catalogue, analyzer)
     if not frames:
         frames = gallery.sample_frames(catalogue, _key_of_model_words(catalogue.state, features))
-    pictures = {
+    return {
         "plots": _training_plots(analyzer) if analyzer else [],
         "topics": _topic_rows(analyzer, frames) if analyzer else [],
         "groups": cut_outs(catalogue),
         "frames": [(frame, gallery.panels(frame, analyzer)) for frame in gallery.varied_frames(frames, _SHOWN_FRAMES)],
     }
-    return _page(catalogue, _head(catalogue.state), pictures)
 
 
 def _key_of_model_words(state: State, features: Features) -> str:
