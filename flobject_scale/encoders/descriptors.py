@@ -12,6 +12,7 @@ from flobject_scale.settings import Settings
 from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import scaled
 from flobject_scale.vision.tokens import Tokens, stretched
+from flobject_scale.vision.words import Vocabulary
 
 if TYPE_CHECKING:
     from flobject_scale.encoders.models.dinov2 import Dinov2
@@ -36,6 +37,17 @@ def patches_of(picture: np.ndarray, settings: Settings, tokens: Tokens | None = 
 def learned_patches(tokens: Tokens, height: int, width: int) -> np.ndarray:
     """Return a picture's partly centred tokens, resized to (height // 8, width // 8, d)."""
     return stretched(tokens.distinct(_CENTRING), height // CELL, width // CELL)
+
+
+def learned_words(tokens: Tokens, height: int, width: int, vocabulary: Vocabulary) -> np.ndarray:
+    """Return the words of `learned_patches`, in the way that is quickest for many pictures. It loads numba.
+
+    Resizing is linear, so the projection can come first, where there are fewer points.
+    """
+    from flobject_scale.vision.nearest import nearest_centres
+
+    points = stretched(tokens.distinct(_CENTRING) @ vocabulary.projection, height // CELL, width // CELL)
+    return nearest_centres(points.reshape(-1, points.shape[2]), vocabulary.centres).reshape(points.shape[:2])
 
 
 def tokens_of(picture: np.ndarray, settings: Settings, most_patches: int = 0) -> Tokens:

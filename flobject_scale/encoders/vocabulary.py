@@ -17,6 +17,7 @@ from flobject_scale.settings import Features, Settings
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder, Outbox
+from flobject_scale.vision.tokens import Tokens
 from flobject_scale.vision.words import Vocabulary
 
 VOCABULARY_FRAMES = SampleRequest("usable", 300)
@@ -99,14 +100,14 @@ def vocabulary_of(numbered_grids: Iterable[tuple[int, np.ndarray]], count: int, 
     return Vocabulary.learn(sample, settings.words, seed=settings.seed)
 
 
-def cached_patches(
+def cached_tokens(
     folder: Folder, sample: Sample, files: list[File], only_positions: np.ndarray | None = None
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield frames' positions in a sample and their learned descriptors from cached tokens, in store order."""
+) -> Iterator[tuple[int, Tokens, int, int]]:
+    """Yield each frame's position in a sample, its cached tokens, and its height and width, in store order."""
     all_tokens = read_tokens(folder, files, sample.subset(sample.in_store_order(only_positions)).frames())
     shapes = sample.read(folder, ["height", "width"], only_positions)
     for (position, (height, width)), tokens in zip(shapes, all_tokens, strict=True):
-        yield position, learned_patches(tokens, height.as_py(), width.as_py())
+        yield position, tokens, height.as_py(), width.as_py()
 
 
 def _described(task: _Task) -> Iterator[tuple[int, np.ndarray]]:
@@ -115,7 +116,8 @@ def _described(task: _Task) -> Iterator[tuple[int, np.ndarray]]:
 
     folder = task.outbox.folder
     if task.tokens:
-        yield from cached_patches(folder, task.sample, task.tokens)
+        for position, tokens, height, width in cached_tokens(folder, task.sample, task.tokens):
+            yield position, learned_patches(tokens, height, width)
         return
     for position, [image] in task.sample.read(folder, ["image"]):
         picture = jpeg.decode(image.as_py())

@@ -69,8 +69,9 @@ def _quantised(picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Reduce an RGB picture to 32 colours. Returns each pixel's index, (height, width), and the (32, 3) Lab palette."""
     lab = cv2.cvtColor(picture, cv2.COLOR_RGB2Lab) * _LAB_WEIGHTS
     palette = _palette(lab[2::6, 2::6].reshape(-1, 3))
-    bands = np.array_split(lab, 16)  # a band stays in the cache
-    return np.concatenate([_nearest_colours(band, palette) for band in bands]), palette
+    bands = np.array_split(lab.reshape(-1, 3), 16)  # a band stays in the cache
+    colours = np.concatenate([_nearest_colours(band, palette) for band in bands])
+    return colours.reshape(picture.shape[:2]), palette
 
 
 def _palette(sample: np.ndarray) -> np.ndarray:
@@ -78,9 +79,10 @@ def _palette(sample: np.ndarray) -> np.ndarray:
     random = np.random.default_rng(0)
     palette = np.empty((_COLOURS, 3), np.float32)
     distances = np.full(len(sample), 1e9)  # squared, to the nearest colour so far
+    channels = np.ascontiguousarray(sample.T)
     for number in range(_COLOURS):
         palette[number] = sample[np.searchsorted(np.cumsum(distances), random.random() * distances.sum())]
-        distances = np.minimum(distances, np.square(sample - palette[number]) @ np.ones(3, np.float32))
+        distances = np.minimum(distances, np.square(channels - palette[number, :, None]).sum(axis=0))
     for _ in range(_KMEANS_ITERATIONS):
         is_member = _nearest_colours(sample, palette) == np.arange(_COLOURS)[:, None]
         # The old centre counts as one more member, so no cluster is empty.
@@ -89,7 +91,8 @@ def _palette(sample: np.ndarray) -> np.ndarray:
 
 
 def _nearest_colours(colours: np.ndarray, palette: np.ndarray) -> np.ndarray:
-    """Return the index of the palette's nearest entry to each of (..., 3) colours."""
-    scores = colours @ palette.T
-    scores -= np.square(palette).sum(axis=1) / 2
-    return scores.argmax(axis=-1)
+    """Return the index of the palette's nearest entry to each of (n, 3) colours."""
+    scores = palette @ colours.T
+    scores -= np.square(palette).sum(axis=1, keepdims=True) / 2
+    is_best = scores == scores.max(axis=0)  # over so few entries, `argmax` takes twice as long as this
+    return (is_best * np.arange(_COLOURS, dtype=np.uint8)[:, None]).max(axis=0)

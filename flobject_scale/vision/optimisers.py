@@ -48,8 +48,21 @@ class Muon:
         self._mean += _MEAN_RATE * (gradient - self._mean)
         direction = self._mean + _MEAN_RATE * (gradient - self._mean)  # Nesterov's look ahead
         direction /= np.linalg.norm(direction) + 1e-9
-        linear, cubic, quintic = _NEWTON_SCHULZ
-        for _ in range(_NEWTON_SCHULZ_STEPS):
-            gram = direction.T @ direction
-            direction = linear * direction + direction @ (cubic * gram + quintic * gram @ gram)
-        self._layer -= self._rate * pace * (direction + self._weight_decay * self._layer)
+        self._layer -= self._rate * pace * (orthogonalised(direction) + self._weight_decay * self._layer)
+
+
+def orthogonalised(matrix: np.ndarray) -> np.ndarray:
+    """Bring the singular values of an (n, k) matrix, which are at most 1, near to 1 by Newton-Schulz iteration.
+
+    Each step multiplies the matrix by a polynomial in its (k, k) Gram matrix. A layer has n far above k, so the steps
+    work on those small factors alone.
+    """
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    gram = matrix.T @ matrix
+    identity = np.eye(len(gram), dtype=gram.dtype)
+    product = identity
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        factor = linear * identity + cubic * gram + quintic * gram @ gram
+        gram = factor @ gram @ factor
+        product = product @ factor
+    return matrix @ product

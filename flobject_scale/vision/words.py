@@ -21,6 +21,8 @@ class Vocabulary:
     @classmethod
     def learn(cls, descriptors: np.ndarray, size: int, *, seed: int = 0) -> Self:
         """Learn `size` words from (n, d) float32 descriptors: PCA, and then k-means by Lloyd's algorithm."""
+        from flobject_scale.vision.nearest import nearest_centres
+
         _, axes = np.linalg.eigh(_scatter(descriptors))  # by rising variance
         directions = max(len(axes) // 48 * 16, _DIRECTIONS)  # a third, rounded down to a multiple of 16
         projection = np.ascontiguousarray(axes[:, ::-1][:, :directions], np.float32)
@@ -29,7 +31,7 @@ class Vocabulary:
         random = np.random.default_rng(seed)
         centres = points[random.choice(len(points), size, replace=len(points) < size)]
         for _ in range(_ITERATIONS):
-            centres, members = _cluster_means(points, _nearest(points, centres), size)
+            centres, members = _cluster_means(points, nearest_centres(points, centres), size)
             is_empty = members == 0  # such a cluster starts again from a random point
             centres[is_empty] = points[random.integers(len(points), size=is_empty.sum())]
         return cls(projection, centres)
@@ -70,7 +72,7 @@ def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
         from flobject_scale.vision.nearest import nearest_centres  # numba takes too long to load for a search by gist
 
         return nearest_centres(points, centres)
-    # With more directions BLAS is as fast, and a cold query need not load numba.
+    # These are learned words. BLAS is slower than the kernel, but a cold query then need not load numba.
     # The centre c that is nearest to a point p has the highest p.c - |c|^2 / 2.
     half_squares = np.square(centres).sum(axis=1) / 2
     batches = np.array_split(points, len(points) // _SCORED_ROWS + 1)

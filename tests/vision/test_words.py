@@ -2,8 +2,10 @@ import cv2
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from flobject_scale.encoders.descriptors import learned_patches, learned_words
 from flobject_scale.vision.hog import hog
 from flobject_scale.vision.patches import patch_descriptors
+from flobject_scale.vision.tokens import Tokens
 from flobject_scale.vision.words import Vocabulary
 from tests.support.films import scenery
 
@@ -34,3 +36,11 @@ def test_descriptors_do_not_depend_on_where_memory_lies():
         clutter.append(np.empty(16_000 + 4 * size, np.float32))
         results.add(patch_descriptors(picture, "contrast").tobytes())
     assert len(results) == 1
+
+
+def test_training_and_queries_agree_on_learned_words():
+    grid = np.random.default_rng(0).integers(-4, 5, (9, 16, 384), np.int8)
+    tokens = Tokens(grid[0, 0], grid)
+    patches = learned_patches(tokens, 128, 224)
+    vocabulary = Vocabulary.learn(patches.reshape(-1, 384), 50)
+    assert np.mean(learned_words(tokens, 128, 224, vocabulary) == vocabulary.words(patches)) > 0.99

@@ -25,7 +25,7 @@ _MOST_FRAMES = 160
 _MOST_COLLAGES = 288
 _PIXELS_A_COLLAGE = 24_000  # of the frames; a small corpus gets few collages, and is quick to learn from
 _LEAST_PICTURES_A_TASK = 4
-_MOST_PICTURES_A_TASK = 32
+_MOST_PICTURES_A_TASK = 16
 _EPOCHS = 12
 _MOST_STEPS = 1700
 

@@ -148,7 +148,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     from flobject_scale.objects.training.box_fitting import learn_box_head
     from flobject_scale.objects.training.folding import fold_in
     from flobject_scale.objects.training.head_fitting import learn_head
-    from flobject_scale.objects.training.plan import TrainingPlan, most_chain_pairs, put_plan, workers_for
+    from flobject_scale.objects.training.plan import TrainingPlan, can_resume, most_chain_pairs, put_plan, workers_for
 
     feature_set = work.settings.features.feature_set
     words = Words.current_recipe(work.state, work.settings.features)
@@ -156,7 +156,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     chain_pairs = most_chain_pairs(work.settings.features, settings)
     checkpoint_folder = f"checkpoints/{name}"
     plan = work.state.newest(f"{checkpoint_folder}/plan")  # an interrupted run's choice of pairs, if there was one
-    if plan is None or plan.recipe != recipe:
+    if plan is None or not can_resume(plan, recipe):
         plan = None  # a new one is written below, once the workers are known to have enough memory
         if pairs is None:
             pairs = spread_sample(work, *_request(work, settings))

@@ -7,7 +7,7 @@ import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.builtin import load_vocabulary
-from flobject_scale.encoders.descriptors import learned_patches
+from flobject_scale.encoders.descriptors import learned_words
 from flobject_scale.objects.head import Head, RidgeStatistics, targets_for
 from flobject_scale.objects.training.frames import frame_groups, in_order, read_frames
 from flobject_scale.objects.training.plan import TrainingPlan
@@ -56,7 +56,7 @@ def _training_frames(task: _Task) -> Iterator[tuple[Tokens, np.ndarray, float]]:
     plan = TrainingPlan.load(task.folder, task.plan)
     vocabulary = load_vocabulary(task.folder, plan.words.files[0])
     for picture, tokens, motion, rank in read_frames(task.folder, plan, task.positions):
-        words = vocabulary.words(learned_patches(tokens, *picture.shape[:2]))
+        words = learned_words(tokens, len(picture), picture.shape[1], vocabulary)
         known_motion = motion if task.uses_motion else np.zeros_like(motion)
         weight = (1 + rank) ** -0.5  # a source's later frames say less and less that is new
         yield tokens, targets_for(picture, tokens, task.objectness[words], known_motion), weight

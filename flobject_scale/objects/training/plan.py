@@ -11,9 +11,10 @@ from pydantic import TypeAdapter
 
 from flobject_scale.cluster.pool import Pool, one_thread
 from flobject_scale.encoders.builtin import load_vocabulary
+from flobject_scale.encoders.descriptors import learned_words
 from flobject_scale.encoders.sample import Sample
 from flobject_scale.encoders.token_cache import SAMPLED, token_files
-from flobject_scale.encoders.vocabulary import cached_patches
+from flobject_scale.encoders.vocabulary import cached_tokens
 from flobject_scale.errors import FlobjectError
 from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.stills import halves
@@ -24,6 +25,7 @@ from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import Recipe
 
+_VERSION = 2  # of how a pair gets its words, which must be those that a checkpoint has counted
 _FILES = TypeAdapter(tuple[list[Shard], Recipe, list[File]])
 _SAMPLE_ARRAYS = Sample._fields[1:]  # all but its shards
 _BYTES_A_TOKEN = 12
@@ -61,8 +63,8 @@ class TrainingPlan(NamedTuple):
         """
         if self.tokens:
             vocabulary = load_vocabulary(folder, self.words.files[0])
-            for position, patches in cached_patches(folder, self.sample, self.tokens, chosen):
-                yield position, vocabulary.words(patches).ravel()
+            for position, tokens, height, width in cached_tokens(folder, self.sample, self.tokens, chosen):
+                yield position, learned_words(tokens, height, width, vocabulary).ravel()
         else:
             for position, [words] in self.sample.read(folder, ["words"], chosen, self.words.key):
                 yield position, words.values.to_numpy()
@@ -80,17 +82,22 @@ def put_plan(work: Work, sample: Sample, further_pairs: int, words: Recipe, plac
     `words` is the recipe of the encoder of words, `place` the plan's folder, and `recipe` that of the model to come.
     """
     features = work.settings.features
-    cached_tokens = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
+    files = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
     all_pairs = len(sample.row)
     training_pairs = all_pairs - min(all_pairs // _HELD_OUT_ONE_IN, _MAX_HELD_OUT)
     held_out = sample.subset(np.arange(training_pairs, all_pairs))
 
     arrays = {name: getattr(sample, name) for name in _SAMPLE_ARRAYS}
-    arrays["files"] = np.frombuffer(_FILES.dump_json((sample.shards, words, cached_tokens)), np.uint8)
-    arrays["held_out"] = _halves_of(work.folder, TrainingPlan(held_out, words, cached_tokens, np.empty(0)))
+    arrays["files"] = np.frombuffer(_FILES.dump_json((sample.shards, words, files)), np.uint8)
+    arrays["held_out"] = _halves_of(work.folder, TrainingPlan(held_out, words, files, np.empty(0)))
     counts = {"pairs": training_pairs, "held_out": len(held_out.row), "words": words.files[0].counts["words"]}
-    notes = {"further_pairs": further_pairs}
+    notes = {"further_pairs": further_pairs, "version": _VERSION}
     return work.outbox.put(place, "npz", tables.packed(arrays), recipe=recipe, counts=counts, notes=notes)
+
+
+def can_resume(plan: File, recipe: str) -> bool:
+    """Tell whether an interrupted run's plan and checkpoints are of use for a model of that recipe."""
+    return plan.recipe == recipe and plan.notes.get("version") == _VERSION
 
 
 def _halves_of(folder: Folder, plan: TrainingPlan) -> np.ndarray:
