@@ -26,7 +26,7 @@ from flobject_scale.cluster.pool import one_thread
 from flobject_scale.copies.matching.embeddings import QueryEmbedding
 from flobject_scale.copies.matching.shortlist import HoughVotes
 from flobject_scale.copies.matching.sightings import picture_embeddings
-from flobject_scale.media.framing import read_query
+from flobject_scale.media.framing import query_regions, read_query
 from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, IndexBlock
 from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.search.searcher import ANY_FRAME, searcher_for
@@ -115,7 +115,8 @@ def write_compared_frames(store, pictures):
 
     def candidates(searcher):
         for picture in pictures:
-            embeddings = picture_embeddings(searcher, read_query(picture, searcher.settings), "gist")
+            regions = query_regions(read_query(picture, searcher.settings), searcher.settings)
+            embeddings = picture_embeddings(searcher, regions, "gist")
             yield from islice(HoughVotes(embeddings, searcher.opened("gist")[1], ANY_FRAME).candidates(), COMPARED)
 
     source_ids = store.searching(lambda searcher: {candidate.source_id for candidate in candidates(searcher)})

@@ -1,5 +1,6 @@
 """Every command, on a small and a large input: cold from the command line, and warm from Python and over HTTP."""
 
+import compileall
 import shutil
 import subprocess
 import sys
@@ -16,13 +17,14 @@ import requests
 import flobject_scale
 from benchmarks.common import FLOBJECT, clips, data, decoded, parser_of, scratch, sized, table
 from benchmarks.extraction import decode_only
-from benchmarks.retrieval import lmo
+from benchmarks.retrieval import clip_frames, lmo
 from flobject_scale import open_store
 from tests.support.films import write_video
 from tests.support.serving import served
 
 HEADER = ["command", "input", "command line, s", "over the baseline", "Python, s", "HTTP, s", "decoding it, s"]
 FLOOR = [sys.executable, "-c", "import cv2, numpy, pyarrow.parquet"]
+SEARCH_HEADER = ["search", "ms", "baseline", "its ms", "over the baseline", "times as fast"]
 REPEATS = sized(3, 1)
 
 
@@ -137,6 +139,47 @@ def batches(folder, store):
     yield row("search", "1,000 pictures", cold, None, None, decoding)
 
 
+def search_row(name, ours, baseline, theirs):
+    return name, f"{1000 * ours:.1f}", baseline, f"{1000 * theirs:.1f}", ours / theirs, theirs / ours
+
+
+def search(folder, store):
+    """A cold search against a bare Python, and one more picture of a folder against a `transformers` loop."""
+    import torch
+
+    from benchmarks.learned import transformers_loop
+
+    def searching(path):
+        return seconds(lambda: command(FLOBJECT, "search", path, "--store", store.folder.uri), 1)
+
+    photos = sorted(data("annotations/voc100").glob("**/*.jpg"))
+    bare = [*FLOOR[:-1], f"{FLOOR[-1]}; cv2.imread({str(photos[0])!r})"]
+    turns = [(searching(photos[0]), seconds(lambda: command(*bare), 1)) for _ in range(sized(7, 1))]
+    cold, floor = np.min(turns, axis=0)
+    yield search_row("cold", cold, "Python with OpenCV and Arrow", floor)
+
+    sample = [cv2.imread(str(path)) for path in photos[: sized(4, 1)]]
+    loop = transformers_loop(sample)
+    loops = {}
+    for threads in sorted({1, cv2.getNumThreads()}):
+        torch.set_num_threads(threads)
+        loops[f"transformers, threads: {threads}"] = seconds(loop) / len(sample)
+
+    albums = {name: folder / name for name in ("small scenes", "photographs", "frames of stored videos")}
+    for album in albums.values():
+        album.mkdir()
+    for path in lmo("train")[: sized(300, 3)]:
+        shutil.copy(path, albums["small scenes"])
+    for path in photos:
+        shutil.copy(path, albums["photographs"])
+    for number, (_, frame) in enumerate(clip_frames(sized(4, 1), stored_clips())):
+        cv2.imwrite(str(albums["frames of stored videos"] / f"{number}.jpg"), frame[..., ::-1])
+    for name, album in albums.items():
+        first, *others = sorted(album.iterdir())
+        one_more = (searching(album) - searching(first)) / len(others)
+        yield from (search_row(f"one more of {name}", one_more, *baseline) for baseline in loops.items())
+
+
 def upkeep(folder, store):
     cases = [
         Case(["status"], lambda store: store.status(), "store"),
@@ -167,10 +210,14 @@ def upkeep(folder, store):
             yield row(name, given, cold, seconds(lambda case=case: case.call(warm), 1), http, 0)
 
 
+def stored_clips():
+    return [clip for clip in clips() if "basketball" not in clip.name][:: sized(3, 2)]
+
+
 def prepared(uri):
     """A store with the default settings, of some clips and some labelled street scenes."""
     store = open_store(uri, settings=sized({}, {"extract.size": 96, "features.words": 20}), quiet=True)
-    store.run([clip for clip in clips() if "basketball" not in clip.name][:: sized(3, 2)])
+    store.run(stored_clips())
     only = Path(f"{uri}-only.txt")
     only.write_text("\n".join(path.stem for path in sorted(data("camvid/train").iterdir())[:: sized(12, 1)]))
     store.import_labels(data("camvid/trainannot"), data("camvid/train"), classes=data("camvid/classes.txt"), only=only)
@@ -178,14 +225,15 @@ def prepared(uri):
 
 
 def main():
-    parts = {"pictures": pictures, "batches": batches, "upkeep": upkeep}
+    parts = {"pictures": pictures, "search": search, "batches": batches, "upkeep": upkeep}
     parser = parser_of(__doc__, parts)
     parser.add_argument("--store", type=Path, help="where to keep the store between runs")
     options = parser.parse_args()
+    compileall.compile_dir(Path(flobject_scale.__file__).parent, quiet=1)  # as an install does
     with scratch() as folder:
         store = prepared(options.store or folder / "store")
         for name in options.parts:
-            table(HEADER, parts[name](folder, store))
+            table(SEARCH_HEADER if name == "search" else HEADER, parts[name](folder, store))
 
 
 if __name__ == "__main__":

@@ -51,12 +51,9 @@ def altered_queries(folder):
         yield name, len(queries), *(right_video_first(store, queries, by=by) for by in ("learned", "gist"))
 
 
-def speed():
-    """Each precision against a loop at 448 x 252, from 16:9 frames as they are stored."""
-    torch.set_num_threads(1)
-    weights, features = find_weights(Features().model), Features()
-    plain = transformers.AutoModel.from_pretrained(weights.tensors.parent).eval()
-    pictures = [cv2.resize(picture, (455, 256)) for _, picture in clip_frames(1, clips()[:4])]
+def transformers_loop(pictures):
+    """A function that runs the float32 model on each picture in turn, at 448 x 252."""
+    plain = transformers.AutoModel.from_pretrained(find_weights(Features().model).tensors.parent).eval()
 
     @torch.inference_mode()
     def loop():
@@ -65,6 +62,15 @@ def speed():
         )
         return [plain(torch.tensor(each[None]).permute(0, 3, 1, 2).float())[0].numpy() for each in pixels]
 
+    return loop
+
+
+def speed():
+    """Each precision against a loop at 448 x 252, from 16:9 frames as they are stored."""
+    torch.set_num_threads(1)
+    weights, features = find_weights(Features().model), Features()
+    pictures = [cv2.resize(picture, (455, 256)) for _, picture in clip_frames(1, clips()[:4])]
+    loop = transformers_loop(pictures)
     for precision in dict.fromkeys([best_precision(), *sized(["bfloat16"], []), "float32"]):
         ours = Dinov2(weights, precision)
         outputs, _ = ours.forward(np.stack([cv2.resize(each, (448, 252)) for each in pictures]))

@@ -1,4 +1,4 @@
-"""Spreading one query's work over this machine's cores."""
+"""Spreading the work of queries over this machine's cores."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -17,12 +17,17 @@ def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> l
     """Map a function over items with a thread for each CPU, and return the results in order."""
     import joblib  # it takes 50 ms, and every command that runs a model imports this module
 
-    with ThreadPoolExecutor(joblib.cpu_count(), initializer=_keep_to_one_core) as threads:
+    return on_cores(joblib.cpu_count(), function, items)
+
+
+def on_cores(count: int, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map a function over items with so many threads, and return the results in order."""
+    with ThreadPoolExecutor(count, initializer=_keep_to_one_core) as threads:
         return list(threads.map(function, items))
 
 
 def threads_allowed() -> int:
-    """Return how many threads a model may use: one in batch work and under `on_all_cores`, and else all."""
+    """Return how many threads a model may use: one in batch work and under `on_cores`, and else all."""
     return 1 if hasattr(_this_thread, "has_one_core") else cv2.getNumThreads()
 
 

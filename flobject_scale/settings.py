@@ -1,12 +1,15 @@
 """Every setting, declared once. `--set`, TOML files and the reference page all derive from these classes."""
 
+import ast
 import difflib
 import hashlib
+import inspect
 import json
 import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -29,11 +32,22 @@ _MAX_CONFIG_BYTES = 10**6
 
 
 class SettingsSection(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def fingerprint(self) -> str:
         """Return a digest of the values that are not the defaults, so that adding a setting outdates no files."""
         return _digest(self.model_dump(exclude_defaults=True))
+
+    @classmethod
+    def descriptions(cls) -> dict[str, str]:
+        """Return the docstring under each setting, by its key. Pydantic would parse them as every command starts."""
+        [definition] = ast.parse(inspect.getsource(cls)).body
+        descriptions = {}
+        for statements in pairwise(ast.iter_child_nodes(definition)):
+            match statements:
+                case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=str(docstring))):
+                    descriptions[key] = inspect.cleandoc(docstring)
+        return descriptions
 
 
 class Extract(SettingsSection):
@@ -346,9 +360,10 @@ class Settings(SettingsSection):
         lines = []
         for name, section in self:
             lines += ["", f"# {section.__doc__}", f"[{name}]"]
+            descriptions = section.descriptions()
             for key, value in section:
                 assignment = f"# {key} =" if value is None else f"{key} = {json.dumps(value)}"
-                lines += [f"# {type(section).model_fields[key].description}", assignment]
+                lines += [f"# {descriptions[key]}", assignment]
         return "\n".join(lines[1:]) + "\n"
 
     @classmethod

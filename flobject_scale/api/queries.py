@@ -109,7 +109,7 @@ class Search(SearchOptions):
             raise blank_query(self.image)
         shortlist = SHORTLIST if self.shortlist is None else self.shortlist
         by = self.by or searcher.default_by
-        embeddings = picture_embeddings(searcher, picture, by)
+        embeddings = picture_embeddings(searcher, regions, by)
         vectors = [embedding.vector for embedding in embeddings]
         shots = max(self.k, shortlist) if self.rerank else self.k
         searcher = searcher.ahead_of(vectors, shots, NEIGHBOURS, by, allowed)

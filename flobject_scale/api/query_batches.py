@@ -1,4 +1,4 @@
-"""Many searches at once, shared between a pool's workers."""
+"""Many searches at once, shared between this process's threads or a pool's workers."""
 
 import json
 import math
@@ -11,7 +11,9 @@ from typing import Any
 
 from flobject_scale.api.store import Store
 from flobject_scale.arguments import FILTERS, checked_filters, listed
+from flobject_scale.cluster.blas import one_blas_thread
 from flobject_scale.cluster.session import would_embed
+from flobject_scale.cores import on_cores, threads_allowed
 from flobject_scale.errors import INPUT_ERRORS, FlobjectError
 from flobject_scale.files.storage import Info, absolute, storage_for
 from flobject_scale.progress import Progress
@@ -24,6 +26,9 @@ Answer = list[Hit] | FlobjectError
 
 _LEAST_SECONDS = 0.01  # that a query is taken to cost, though the timed one may have failed at once
 _BRIEF_SECONDS = 5  # of work, for which no pool is worth making
+_MOST_THREADS = 4  # beyond which they would wait for the GIL, and workers do better
+_LEAST_FOR_THREADS = 8  # queries; a model is loaded once more for threads that have one core each
+_QUERIES_A_THREAD = 32  # between two outputs
 _TASK_SECONDS = 2
 _TASKS_PER_WORKER = 4  # at least, so that the workers end together
 _CHECKED_PICTURES = 4
@@ -46,11 +51,25 @@ def search_many(store: Store, queries: Iterable[Mapping[str, Any]], options: Key
     seconds_each = max(time.monotonic() - started, _LEAST_SECONDS)
     yield second
     rest = searches[2:]
-    is_brief = store.workers is None and would_embed(store.address) and seconds_each * len(rest) < _BRIEF_SECONDS
-    if is_brief or (store.workers == 0 and not store.address):
-        yield from (_answer(store, search) for search in rest)
+    threads_suffice = threads_allowed() <= _MOST_THREADS or seconds_each * len(rest) < _BRIEF_SECONDS
+    may_choose = store.workers is None and would_embed(store.address)
+    if (may_choose and threads_suffice) or (store.workers == 0 and not store.address):
+        yield from _on_threads(store, rest)
     elif rest:
         yield from _on_workers(store, rest, seconds_each)
+
+
+def _on_threads(store: Store, searches: list[Keywords]) -> Iterator[Answer]:
+    """Yield the answers to some searches from this process, several at once if they are enough."""
+    if len(searches) < _LEAST_FOR_THREADS:
+        yield from (_answer(store, search) for search in searches)
+        return
+    threads = min(threads_allowed(), _MOST_THREADS)
+    step = threads * _QUERIES_A_THREAD
+    for start in range(0, len(searches), step):
+        with one_blas_thread():  # or the first search to end would lift the limit for the others
+            answers = on_cores(threads, partial(_answer, store), searches[start : start + step])
+        yield from answers
 
 
 def _on_workers(store: Store, searches: list[Keywords], seconds_each: float) -> list[Answer]:

@@ -5,38 +5,41 @@ import errno
 import gc
 import sys
 import textwrap
+from collections.abc import Iterable, Sequence
+from importlib import import_module
 from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperGroup
 
 from flobject_scale import logs
-from flobject_scale.cli import (
-    align,
-    analyze,
-    batch,
-    clips,
-    cluster,
-    copies,
-    demo,
-    evaluate,
-    events,
-    export,
-    export_tracks,
-    labels,
-    motion,
-    objects,
-    search,
-    shots,
-    tracks,
-    upkeep,
-)
 from flobject_scale.errors import FlobjectError
 from flobject_scale.files.limits import refuse_hopeless_limits, tight_limits
 from flobject_scale.files.room import is_full_disk
 from flobject_scale.progress import printable
 
 _REASON_LENGTH = 200
+_FULL_COLLECTION_THRESHOLD = 100  # at Python's 10, it searches all libraries for garbage several times as they load
+
+# The commands of each module. Declaring all of them takes a tenth of a second, so a command loads only its own.
+COMMANDS_BY_MODULE = {
+    "batch": "run extract train index vocabulary compute compact",
+    "demo": "demo",
+    "search": "search",
+    "shots": "shots",
+    "copies": "match duplicates",
+    "upkeep": "status report serve verify remove relocate settings",
+    "analyze": "analyze",
+    "objects": "discover groups",
+    "events": "events",
+    "tracks": "track tracks",
+    "align": "align",
+    "motion": "motion",
+    "labels": "import-labels annotate labels parse detect",
+    "cluster": "plan submit",
+    "export": "export",
+    "evaluate": "evaluate",
+}
 
 HELP_SECTIONS = {
     "Start": "demo plan run status serve",
@@ -60,21 +63,36 @@ class _GroupedHelp(TyperGroup):
                 formatter.write_dl(rows)
 
 
-app = typer.Typer(
-    cls=_GroupedHelp,
-    help="Search, cut and deduplicate more video than you can watch, and learn from its motion what objects look like.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-_GROUPS = (batch, demo, search, shots, copies, upkeep, analyze, objects, events, tracks, align, motion, labels, cluster)
-for group in _GROUPS:
-    app.add_typer(group.app)
-export.app.add_typer(clips.app)
-export.app.add_typer(export_tracks.app)
-app.add_typer(export.app, name="export")
-app.add_typer(evaluate.app, name="evaluate")
+def app_for(arguments: Sequence[str]) -> typer.Typer:
+    """Return a command line that can run these arguments. It has every command, unless they start with one's name."""
+    command = arguments[0] if arguments else ""
+    modules = [module for module, commands in COMMANDS_BY_MODULE.items() if command in commands.split()]
+    needs_all = not modules or command == "submit"  # which checks the command that it is given
+    return _app_of(COMMANDS_BY_MODULE if needs_all else modules)
+
+
+def _app_of(modules: Iterable[str]) -> typer.Typer:
+    """Import some modules of commands, and return the command line that has them."""
+    app = typer.Typer(
+        cls=_GroupedHelp,
+        help="Search, cut and deduplicate more video than you can watch, "
+        "and learn from its motion what objects look like.",
+        callback=_options_of_all_commands,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for module in modules:
+        app.add_typer(import_module(f"{__name__}.{module}").app)
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """Give `app`, the command line with every command, which is made only when it is asked for."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _app_of(COMMANDS_BY_MODULE)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -90,7 +108,6 @@ def _set_log_format(log_format: str) -> None:
         logs.switch_to_json()
 
 
-@app.callback()
 def _options_of_all_commands(
     log_format: Annotated[
         Literal["text", "json"],
@@ -106,9 +123,10 @@ def _options_of_all_commands(
 def main() -> None:
     """Run the command line. An expected failure is one line on stderr, and not a traceback."""
     atexit.register(gc.freeze)  # or Python searches all libraries for garbage as it exits, for a fifth of a second
+    gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_THRESHOLD)
     try:
         refuse_hopeless_limits()
-        app(prog_name="flobject")
+        app_for(sys.argv[1:])(prog_name="flobject")
     except FlobjectError as error:
         logs.write(f"error: {printable(str(error))}")
         sys.exit(error.exit_code)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.settings import Settings
 
-app = Typer(help="Measure quality on your own data, by the papers' protocols.", no_args_is_help=True)
+app = Typer(name="evaluate", help="Measure quality on your own data, by the papers' protocols.", no_args_is_help=True)
 
 OnlySources = Annotated[
     list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")

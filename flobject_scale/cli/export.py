@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option, Typer
 
+from flobject_scale.cli import clips, export_tracks
 from flobject_scale.cli.options import AsJson, Labels, ModelName, SomeSources, with_store
 from flobject_scale.cli.search import Queries, Searches, with_searches
 from flobject_scale.cli.show import out_file, show
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
     from flobject_scale.api.store import Store
     from flobject_scale.search.searcher import Hit
 
-app = Typer(help="Write parts of a store as ordinary files.", no_args_is_help=True)
+app = Typer(name="export", help="Write parts of a store as ordinary files.", no_args_is_help=True)
+app.add_typer(clips.app)
+app.add_typer(export_tracks.app)
 
 # How the files that these commands write begin. Only such a file is overwritten.
 _HITS_SIGNATURE = rb"\xef\xbb\xbfquery,rank,frame_id,"

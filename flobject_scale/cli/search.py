@@ -75,12 +75,10 @@ class Searches(NamedTuple):
 
     def _queries(self, images: list[str] | None) -> list[_Query]:
         """Return a query for each text, object and picture, after checking that the options go together."""
-        from flobject_scale.ingest.listing.inputs import list_queries
-
         box = None if self.box is None else box_in(self.box)
         if images and not any(map(_may_be_path, images)):
             raise UsageError(f"there is no picture {images[0]}; for words, give --text {shlex.quote(' '.join(images))}")
-        pictures = list_queries(images, self.store.settings().source) if images else []
+        pictures = self._pictures_in(images) if images else []
         if box and len(pictures) != 1:
             raise UsageError("--box needs the one picture that it is in")
         if not (pictures or self.texts or self.object_ids):
@@ -89,6 +87,17 @@ class Searches(NamedTuple):
         queries += [_Query(object_id, "box", {"object_id": object_id}) for object_id in self.object_ids]
         queries += [_Query(name, "box" if box else "picture", {"image": name, "box": box}) for name in pictures]
         return queries
+
+    def _pictures_in(self, images: list[str]) -> list[str]:
+        """Return the pictures in some files and folders, and start to load the model if it is to describe them."""
+        from flobject_scale.encoders.descriptors import start_loading_model
+        from flobject_scale.ingest.listing.inputs import list_queries
+
+        settings = self.store.settings()
+        pictures = list_queries(images, settings.source)
+        if (self.options["by"] or settings.features.scene_kind) == "learned":
+            start_loading_model(settings)
+        return pictures
 
 
 def _may_be_path(text: str) -> bool:

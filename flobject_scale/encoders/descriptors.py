@@ -1,13 +1,15 @@
 """A picture's descriptors under either feature set."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flobject_scale.cores import threads_allowed
 from flobject_scale.encoders.models.runtimes import RuntimeMaker, runtime_maker
-from flobject_scale.encoders.models.weights import find_weights
+from flobject_scale.encoders.models.weights import DINOV2, find_weights, weights_on_machine
 from flobject_scale.settings import Settings
 from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import scaled
@@ -70,6 +72,19 @@ def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings, most_patc
 def scenes_of_each(pictures: Sequence[np.ndarray], settings: Settings) -> list[np.ndarray]:
     """Return several pictures' scene descriptors, in batches."""
     return _backbone(*_model(settings)).scenes(pictures, settings.features.scene_patches)
+
+
+def start_loading_model(settings: Settings) -> None:
+    """Have another core load the compiled model, while the caller imports the rest of what a query needs.
+
+    Nothing is downloaded. A failure in that thread is dropped, as the query then meets it too.
+    """
+    features = settings.features
+    if threads_allowed() > 1 and weights_on_machine(features.model, features.weights, DINOV2):
+        one_pixel = np.zeros((1, 1, 3), np.uint8)
+        thread = ThreadPoolExecutor(1)
+        thread.submit(_backbone(*_model(settings)).tokens, [one_pixel])
+        thread.shutdown(wait=False)
 
 
 def _model(settings: Settings) -> tuple[str, str, str, RuntimeMaker]:

@@ -17,7 +17,6 @@ from flobject_scale.arguments import require_at_least
 from flobject_scale.encoders.base import Encoder, encoder_kind, serving_encoder
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.text import Text
-from flobject_scale.encoders.text_index import text_cost
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media.framing import QueryRegion
 from flobject_scale.names import SCENE_KINDS
@@ -246,6 +245,8 @@ class Searcher:
         """Open an encoder's index, or raise with the command that builds it. Say if it lacks frames."""
         encoder = serving_encoder(self.folder, self.state, self.settings, by)
         if not (encoder and indexed_frames(self.state, by)):
+            from flobject_scale.encoders.text_index import text_cost  # it loads the stages
+
             command = index_command(self.catalogue, self.settings, by)
             cost = f", which encodes {text_cost(self.catalogue)}" if by == Text.name else ""
             raise FlobjectError(f"this store has no index by {by}; build it with `{command}`{cost}")

@@ -58,15 +58,15 @@ class GreyImage:
     def __init__(self, picture: np.ndarray, box: Box = Box()) -> None:  # noqa: B008
         self.luma = grey(picture)
         self.box = box
+        # Not cached properties, which Python 3.11 computes for one thread at a time.
+        self._keypoints = dict[bool, Keypoints]()
 
-    @cached_property
-    def keypoints(self) -> Keypoints:
-        return _orb_keypoints(self._equalised)
-
-    @cached_property
-    def mirrored_keypoints(self) -> Keypoints:
-        """The keypoints of the picture's mirror image."""
-        return _orb_keypoints(cv2.flip(self._equalised, 1))
+    def keypoints(self, *, is_mirrored: bool = False) -> Keypoints:
+        """Return the keypoints of the picture, or of its mirror image. Each are found once."""
+        if is_mirrored not in self._keypoints:
+            luma = cv2.flip(self._equalised, 1) if is_mirrored else self._equalised
+            self._keypoints[is_mirrored] = _orb_keypoints(luma)
+        return self._keypoints[is_mirrored]
 
     @cached_property
     def shape(self) -> tuple[int, int]:
@@ -93,8 +93,8 @@ def register(query: GreyImage, stored: GreyImage) -> Registration | None:
             return whole
         if whole.agreement > 2 * _LEAST_AGREEMENT:  # with no keypoints to support it, it must agree better
             candidates.append(whole)
-    for mirror, keypoints in ((np.eye(3), query.keypoints), (MIRROR, query.mirrored_keypoints)):
-        in_pixels, inliers = _fit_similarity(stored.keypoints, keypoints)
+    for mirror, keypoints in ((np.eye(3), query.keypoints()), (MIRROR, query.keypoints(is_mirrored=True))):
+        in_pixels, inliers = _fit_similarity(stored.keypoints(), keypoints)
         if inliers >= _LEAST_INLIERS:
             to_fractions = np.diag([*np.reciprocal(query.shape, dtype=float), 1])
             in_fractions = to_fractions @ in_pixels @ np.diag([*stored.shape, 1])

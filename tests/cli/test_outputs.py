@@ -79,5 +79,11 @@ def test_a_run_whose_every_input_fails_leaves_a_report_of_them(tmp_path):
     assert "bad.mp4" in page.find("table").text
 
 
+@pytest.mark.parametrize("module", cli.COMMANDS_BY_MODULE)
+def test_a_command_is_declared_with_those_of_its_module_alone(module):
+    names = cli.COMMANDS_BY_MODULE[module].split()
+    assert sorted(get_command(cli.app_for(names[:1])).commands) == sorted(names)
+
+
 def test_help_lists_every_command_under_one_job():
     assert sorted(" ".join(cli.HELP_SECTIONS.values()).split()) == sorted(get_command(cli.app).commands)

@@ -6,8 +6,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from flobject_scale.encoders.models import hub
+from flobject_scale.errors import NoWeightsError
 from tests.support.stores import flobject_process
 
 
@@ -53,6 +55,19 @@ def test_a_busy_hub_is_asked_again_and_for_the_pinned_revision(tmp_path, monkeyp
     assert path.read_text() == "{}"
     assert set(server.paths) == {f"/{model}/resolve/{hub.REVISIONS[model]}/config.json"}
     assert hub.cached(model, "config.json") == path
+
+
+def test_a_model_with_no_pinned_revision_is_found_where_the_hub_client_finds_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    commit = "a" * 40
+    for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
+        path = tmp_path / "models--someone--model" / name
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    expected = hf_hub_download("someone/model", "config.json", local_files_only=True)
+    assert str(hub.cached("someone/model", "config.json")) == expected
+    with pytest.raises(NoWeightsError):
+        hub.cached("someone/model", "model.safetensors")
 
 
 @pytest.fixture

@@ -130,7 +130,12 @@ def test_labels_on_the_real_model(tmp_path, passes):
     assert (store.parse(picture).classes == mask).mean() > 0.95
 
 
-def test_a_plain_run_is_learned_and_loads_no_torch_telemetry_or_ray(corpus, tmp_path):
+def modules_loaded_by(*words):
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import flobject_scale.__main__"
+    return set(subprocess.check_output([sys.executable, "-c", script, *words], text=True).splitlines()[-1].split())
+
+
+def test_a_plain_run_is_learned_and_commands_load_only_what_they_need(corpus, tmp_path):
     script = "import sys, flobject_scale as f; s = f.open_store(sys.argv[1]); s.run(sys.argv[2]); "
     script += "print(s.status().features, *sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path, corpus / "clip0.mp4"], text=True)
@@ -138,6 +143,14 @@ def test_a_plain_run_is_learned_and_loads_no_torch_telemetry_or_ray(corpus, tmp_
     assert features == "learned"
     assert "openvino" in modules
     assert not {"torch", "openvino_telemetry", "openvino.tools.ovc", "ray", "ml_dtypes"} & {*modules}
+
+    picture = tmp_path / "query.jpg"
+    picture.write_bytes(jpeg.encode(scenery(100), 90))
+    searching = modules_loaded_by("search", picture, "--store", tmp_path)
+    assert "openvino" in searching
+    assert not searching & {"openvino_telemetry", "openvino.tools.ovc", "torch", "ray", "numba", "scipy", "av"}
+    assert not searching & {"huggingface_hub.file_download", "joblib", "flobject_scale.cli.evaluate"}
+    assert not modules_loaded_by("status", "--store", tmp_path) & {"openvino", "faiss", "numba", "av", "ray"}
 
 
 def test_classic_patches_are_refused_with_learned_features(tmp_path, corpus):

@@ -37,7 +37,7 @@ def test_a_query_loses_its_bars(reference):
 
 @pytest.mark.parametrize("workers", [None, 2])
 def test_a_batch_gives_what_single_queries_do_in_their_order(reference, tmp_path, workers):
-    pictures = [scenery(seed) for seed in range(6)]
+    pictures = [scenery(seed) for seed in range(9)]  # enough for threads
     pictures.insert(4, np.zeros((90, 90, 3), np.uint8))
     for number, picture in enumerate(pictures):
         (tmp_path / f"{number}.jpg").write_bytes(jpeg.encode(picture, 90))

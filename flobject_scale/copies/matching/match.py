@@ -111,7 +111,7 @@ def _match_picture(searcher: Searcher, picture: np.ndarray, allowed: FrameFilter
     matched_sources = set()
     for quarters in _turns_to_try(searcher, {0.0: picture}, allowed):
         view = turned(picture, quarters)
-        embeddings = picture_embeddings(searcher, view, searcher.default_by)
+        embeddings = picture_embeddings(searcher, query_regions(view, searcher.settings), searcher.default_by)
         for sighting in sightings_of(searcher, view, embeddings, searcher.default_by, allowed):
             if sighting.source.source_id in matched_sources:
                 continue

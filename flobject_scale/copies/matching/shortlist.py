@@ -4,6 +4,7 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
+from functools import lru_cache
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ _RETRY_WEIGHT = 0.6  # for each further offset in one source
 _SPAN_SLACK = 0.1  # seconds
 
 _COMPARED_COLUMNS = ("crop", "image")
+_REMEMBERED_FRAMES = 128  # of about 0.25 MB each
 _SURE_AGREEMENT = 0.7
 _MAX_ANCHOR_TRIES = 3  # of frames, that are registered for one candidate
 
@@ -206,7 +208,7 @@ class HoughVotes:
             time = vote.stored_time
             [row] = catalogue.frames([frame_id(candidate.source_id, time)], _COMPARED_COLUMNS)
             query = embedding.grey_image()
-            stored = GreyImage(jpeg.decode(row["image"]), Box(*row["crop"]))
+            stored = _stored_grey_image(row["image"], Box(*row["crop"]))
             registration = register(query, stored)
             if registration and registration.agreement > _SURE_AGREEMENT:
                 yield Anchor(embedding.time, time, query.box, registration)
@@ -248,6 +250,12 @@ def fetch_best_frames(catalogue: Catalogue, candidates: Iterable[Candidate]) -> 
     """Read each candidate's best-voted frame, all at once, so that `anchors_for` finds it in the cache."""
     frame_ids = [frame_id(candidate.source_id, candidate.votes[0].stored_time) for candidate in candidates]
     catalogue.frames(frame_ids, _COMPARED_COLUMNS)
+
+
+@lru_cache(_REMEMBERED_FRAMES)
+def _stored_grey_image(image: bytes, crop: Box) -> GreyImage:
+    """Decode a stored frame. It is remembered with its keypoints, since queries in a row often share neighbours."""
+    return GreyImage(jpeg.decode(image), crop)
 
 
 def _votes_to_verify(candidate: Candidate) -> list[Vote]:

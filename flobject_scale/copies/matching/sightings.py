@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.copies.matching.embeddings import QueryEmbedding, query_embeddings
+from flobject_scale.copies.matching.embeddings import QueryEmbedding, region_embeddings
 from flobject_scale.copies.matching.exact_frame import Decoding
 from flobject_scale.copies.matching.moments import Moment, moment_of
 from flobject_scale.copies.matching.shortlist import Anchor, Candidate, HoughVotes, Vote, fetch_best_frames
 from flobject_scale.copies.matching.trials import Trials
+from flobject_scale.media.framing import QueryRegion
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import FRAME
 from flobject_scale.search.searcher import Searcher
@@ -50,10 +51,10 @@ class Sighting(NamedTuple):
         return bool(allowed.allows(self.frame).all())
 
 
-def picture_embeddings(searcher: Searcher, picture: np.ndarray, by: str) -> list[QueryEmbedding]:
-    """Return the vectors by which a picture is looked up in the index `by`."""
+def picture_embeddings(searcher: Searcher, regions: Sequence[QueryRegion], by: str) -> list[QueryEmbedding]:
+    """Return the vectors by which a picture is looked up in the index `by`, from its `query_regions`."""
     encoder, _ = searcher.opened(by)
-    return query_embeddings(encoder, searcher.settings, {0.0: (picture, Box())})
+    return list(region_embeddings(encoder, regions, time=0.0, crop=Box()))
 
 
 def sightings_of(

@@ -17,10 +17,15 @@ _TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
 
 def cached(model: str, name: str) -> Path:
     """Return the path of a model's file in the hub's cache, or raise `NoWeightsError`. It makes no request."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import constants
 
-    with suppress(OSError, ValueError):  # the second is for a name that no model can have
-        return Path(hf_hub_download(model, name, revision=REVISIONS.get(model), local_files_only=True))
+    # The layout is the one that huggingface.co/docs/hub/local-cache specifies. The client takes 0.1 s to import.
+    folder = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    with suppress(OSError, ValueError):  # the second is for a name that no file can have
+        commit = REVISIONS.get(model) or (folder / "refs" / "main").read_text().strip()
+        path = folder / "snapshots" / commit / name
+        if path.is_file():
+            return path
     raise NoWeightsError(f"{model} is not on this machine")
 
 

@@ -104,10 +104,11 @@ class CpuRuntime:
 
     def _cached(self, core: Any, options: dict[str, Any]) -> Any:
         """Return the compiled model from the machine's cache, or None if it is missing or damaged."""
-        with suppress(OSError, RuntimeError):
-            cached = self._file.read_bytes()  # a checksum, and then the model
-            if hashlib.sha256(memoryview(cached)[_CHECKSUM_BYTES:]).digest() == cached[:_CHECKSUM_BYTES]:
-                return core.import_model(cached[_CHECKSUM_BYTES:], "CPU", options)
+        with suppress(OSError, RuntimeError), self._file.open("rb", buffering=0) as file:
+            checksum = file.read(_CHECKSUM_BYTES)
+            model = file.read()
+            if hashlib.sha256(model).digest() == checksum:
+                return core.import_model(model, "CPU", options)
         return None
 
     def _graph(self) -> Any:
