@@ -28,7 +28,7 @@ _LEAST_SECONDS = 0.01  # that a query is taken to cost, though the timed one may
 _BRIEF_SECONDS = 5  # of work, for which no pool is worth making
 _MOST_THREADS = 4  # beyond which they would wait for the GIL, and workers do better
 _LEAST_FOR_THREADS = 8  # queries; a model is loaded once more for threads that have one core each
-_QUERIES_A_THREAD = 32  # between two outputs
+_QUERIES_A_THREAD = 32  # between two reports of progress
 _TASK_SECONDS = 2
 _TASKS_PER_WORKER = 4  # at least, so that the workers end together
 _CHECKED_PICTURES = 4
@@ -53,23 +53,27 @@ def search_many(store: Store, queries: Iterable[Mapping[str, Any]], options: Key
     rest = searches[2:]
     threads_suffice = threads_allowed() <= _MOST_THREADS or seconds_each * len(rest) < _BRIEF_SECONDS
     may_choose = store.workers is None and would_embed(store.address)
-    if (may_choose and threads_suffice) or (store.workers == 0 and not store.address):
+    is_local = (may_choose and threads_suffice) or (store.workers == 0 and not store.address)
+    if is_local and len(rest) < _LEAST_FOR_THREADS:
+        yield from (_answer(store, search) for search in rest)
+    elif is_local:
         yield from _on_threads(store, rest)
     elif rest:
         yield from _on_workers(store, rest, seconds_each)
 
 
-def _on_threads(store: Store, searches: list[Keywords]) -> Iterator[Answer]:
-    """Yield the answers to some searches from this process, several at once if they are enough."""
-    if len(searches) < _LEAST_FOR_THREADS:
-        yield from (_answer(store, search) for search in searches)
-        return
+def _on_threads(store: Store, searches: list[Keywords]) -> list[Answer]:
+    """Answer some searches in this process, several at once."""
     threads = min(threads_allowed(), _MOST_THREADS)
     step = threads * _QUERIES_A_THREAD
-    for start in range(0, len(searches), step):
-        with one_blas_thread():  # or the first search to end would lift the limit for the others
-            answers = on_cores(threads, partial(_answer, store), searches[start : start + step])
-        yield from answers
+    answers = list[Answer]()
+    # BLAS is limited here, or the first search to end would lift the limit for the others.
+    with one_blas_thread(), store.progress.task("search", len(searches), "queries") as advance:
+        for start in range(0, len(searches), step):
+            batch = searches[start : start + step]
+            answers += on_cores(threads, partial(_answer, store), batch)
+            advance(len(batch))
+    return answers
 
 
 def _on_workers(store: Store, searches: list[Keywords], seconds_each: float) -> list[Answer]:
