@@ -43,6 +43,8 @@ def _import_without_telemetry() -> Any:
 
 openvino = _import_without_telemetry()
 opset = openvino.opset13
+# OpenVINO connects to NumPy at its first array, and deadlocks if two threads get there at once.
+openvino.Tensor(np.zeros(1, np.float32))
 
 
 class CpuRuntime:
