@@ -16,7 +16,8 @@ from flobject_scale.export.edit_list import Event, edit_lists
 from flobject_scale.export.shots import encoded_edit_list, write_shots
 from flobject_scale.media.video.timecode import Timecode
 from flobject_scale.store.folder import Folder
-from tests.support.broadcast import events_of, ffmpeg, imported, two_shots
+from tests.support.broadcast import events_of, ffmpeg, two_shots
+from tests.support.editor import imported
 from tests.support.films import scenery
 from tests.support.serving import served
 from tests.support.stores import flobject, quick_store

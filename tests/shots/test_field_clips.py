@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.broadcast import clips_by_source, events_of, ffprobe, imported, tones_of
+from tests.support.broadcast import clips_by_source, events_of, ffprobe, tones_of
+from tests.support.editor import imported
 from tests.support.stores import flobject
 
 FOR_CLIPS = ("container-aspect.mkv", "aspect-switch.ts", "mono-tracks.mxf", "clip-tags.mov")

@@ -3,13 +3,11 @@
 import json
 import subprocess
 from collections import defaultdict
-from fractions import Fraction
 from itertools import chain
 from pathlib import Path
 
 import av
 import numpy as np
-import opentimelineio as otio
 import pyarrow.parquet as pq
 
 from tests.support.films import shot, write_video
@@ -64,11 +62,3 @@ def tones_of(path):
 def events_of(text):
     """The four timecodes of each of an EDL's events."""
     return [line.split()[4:] for line in text.splitlines() if line[:1].isdigit()]
-
-
-def imported(text):
-    """The picture clips that OpenTimelineIO finds in an EDL, at the rate that its title gives."""
-    rate = float(text.splitlines()[0].split()[-2])
-    exact_rate = rate if rate == round(rate) else float(round(rate) * Fraction(1000, 1001))
-    [track] = otio.adapters.read_from_string(text, "cmx_3600", rate=exact_rate).video_tracks()
-    return list(track)
