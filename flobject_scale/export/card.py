@@ -7,12 +7,11 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from flobject_scale.arguments import FILTERS
 from flobject_scale.errors import MissingError, UsageError
-from flobject_scale.export.funnel import EXAMPLES, Funnel, Step, evenly_spread
+from flobject_scale.export.funnel import EXAMPLES, Funnel, Step, examples_of
 from flobject_scale.export.places import check_file
 from flobject_scale.media import jpeg
 from flobject_scale.media.contact_sheet import Section, contact_sheet
@@ -46,7 +45,7 @@ def write_card(catalogue: Catalogue, out: Folder, command: str, funnel: Funnel, 
     lines.append(f"![A stored frame of some kept clips, and of some that each step removed]({SHEET})")
     _write_if_changed(out, CARD, "".join(f"{line}\n" for line in lines).encode(errors="replace"))
 
-    kept = funnel.clips.take(evenly_spread(np.arange(len(funnel.clips)), _KEPT_EXAMPLES))
+    kept = examples_of(funnel.clips, range(len(funnel.clips)), _KEPT_EXAMPLES)
     sections = [_section(catalogue, "kept", kept)]
     sections += [_section(catalogue, f"removed: {name}", clips) for name, clips in funnel.rejected.items()]
     _write_if_changed(out, SHEET, jpeg.encode(contact_sheet(sections), _JPEG_QUALITY))

@@ -6,11 +6,8 @@ only its source and times.
 """
 
 import math
-from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
-from operator import itemgetter
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -27,7 +24,7 @@ from flobject_scale.export.splitting import Split
 from flobject_scale.settings import Access
 from flobject_scale.shots.choosing import Shot, ShotChooser, Span, sorted_shots
 from flobject_scale.shots.table import SHOTS, stored_shots
-from flobject_scale.shots.windows import SLACK, excerpt_of, windows_of
+from flobject_scale.shots.windows import SLACK, ShotsBySource, excerpt_of, windows_of
 from flobject_scale.stages.table import Row
 from flobject_scale.store.catalogue import Catalogue
 
@@ -127,9 +124,7 @@ def _excerpts(catalogue: Catalogue, spans: Iterable[Span], clean: bool) -> pa.Ta
     """Return a row for each distinct span, described by the shot that its middle lies in. Stills are left out."""
     spans = list(spans)
     shots = stored_shots(catalogue, source_ids={span.source_id for span in spans}, with_looks=True)
-    by_source = defaultdict[str, list[Row]](list)
-    for shot in shots.sort_by("start").to_pylist():
-        by_source[shot["source_id"]].append(shot | {"shot": shot["frame_id"]})
+    by_source = ShotsBySource(shots.append_column("shot", shots["frame_id"]))
     rows: dict[tuple[str, float, float], Row] = {}
     for span in spans:
         start, end = bounds_of(span, clean)
@@ -137,13 +132,9 @@ def _excerpts(catalogue: Catalogue, spans: Iterable[Span], clean: bool) -> pa.Ta
             continue
         row = {"source": span.source, "source_id": span.source_id, "start": start, "end": end}
         row["score"] = getattr(span, "score", None)
-        if shot := _shot_at(by_source[span.source_id], (start + end) / 2):
+        middle = (start + end) / 2
+        shot = by_source.last_begun(span.source_id, middle)
+        if shot and middle < shot["end"]:
             row = (shot if isinstance(span, Shot) else excerpt_of(shot, start, end)) | row
         rows.setdefault((span.source_id, start, end), row)
     return pa.Table.from_pylist(list(rows.values()), _CLIPS)
-
-
-def _shot_at(shots: list[Row], time: float) -> Row | None:
-    """Return the one of a source's shots, which are in order, that shows at that time."""
-    number = bisect_right(shots, time, key=itemgetter("start")) - 1
-    return shots[number] if number >= 0 and time < shots[number]["end"] else None

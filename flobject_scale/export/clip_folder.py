@@ -24,8 +24,8 @@ from flobject_scale.export.manifest import (
 )
 from flobject_scale.files.storage import Info
 from flobject_scale.media.pieces import ClipFacts
-from flobject_scale.shots.table import stored_shots
-from flobject_scale.shots.windows import SLACK
+from flobject_scale.shots.table import SHOTS, stored_shots
+from flobject_scale.shots.windows import SLACK, ShotsBySource
 from flobject_scale.store.catalogue import Catalogue
 
 _NAMES = re.compile(r"([\w-]+/)?[\w-]+_(?P<id>[0-9a-f]{10})_\d+-\d+\.mp4")
@@ -42,20 +42,16 @@ class _Shots:
     """The shots of some sources, for finding the one that a clip lies in."""
 
     def __init__(self, catalogue: Catalogue, source_ids: set[str]) -> None:
-        self._by_source = defaultdict[str, list[Row]](list)
-        if source_ids:
-            columns = ["source_id", "start", "end", "clean_start", "clean_end", *SHOT_COLUMNS]
-            for shot in stored_shots(catalogue, source_ids=source_ids).select(columns).sort_by("start").to_pylist():
-                self._by_source[shot["source_id"]].append(shot)
+        shots = stored_shots(catalogue, source_ids=source_ids) if source_ids else SHOTS.empty_table()
+        columns = ["source_id", "start", "end", "clean_start", "clean_end", *SHOT_COLUMNS]
+        self._by_source = ShotsBySource(shots.select(columns))
 
     def around(self, clip: Row) -> Row | None:
         """Return the shot that has all of a clip, if one does."""
-        shots = self._by_source[clip["source_id"]]
-        number = bisect_right(shots, (clip["start"] + clip["end"]) / 2, key=itemgetter("start")) - 1
-        if number < 0:
-            return None
-        shot = shots[number]
-        return shot if shot["start"] - SLACK <= clip["start"] and clip["end"] <= shot["end"] + SLACK else None
+        shot = self._by_source.last_begun(clip["source_id"], (clip["start"] + clip["end"]) / 2)
+        if shot and shot["start"] - SLACK <= clip["start"] and clip["end"] <= shot["end"] + SLACK:
+            return shot
+        return None
 
     def refreshed(self, clip: Row) -> Row | None:
         """Return a clip's row, with its shot's current columns if it is a whole one. Return None if it is stale."""

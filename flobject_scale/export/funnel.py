@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.shots.table import durations_of
+from flobject_scale.stages.work import evenly_spaced
 
 EXAMPLES = 8  # of the clips that a step removes
 
@@ -56,17 +57,16 @@ class Funnel:
         kept = keep(numbered)
         removed = np.setdiff1d(numbered["number"], kept["number"], assume_unique=True)
         if len(removed):
-            self.rejected[name] = self.clips.take(evenly_spread(removed, EXAMPLES))
+            self.rejected[name] = examples_of(self.clips, removed.tolist(), EXAMPLES)
         self.clips = kept.drop_columns("number")
         hours = _hours(kept)
         sides = tuple(_side_of(kept, side) for side in self.side_names)
         self.steps.append(Step(name, len(removed), round(self.steps[-1].hours - hours, 6), len(kept), hours, sides))
 
 
-def evenly_spread(items: np.ndarray, count: int) -> np.ndarray:
-    """Return up to `count` of the items, from the middles of equal stretches."""
-    count = min(count, len(items))
-    return items[((np.arange(count) + 0.5) * len(items) / max(count, 1)).astype(int)]
+def examples_of(clips: pa.Table, rows: Sequence[int], count: int) -> pa.Table:
+    """Return up to `count` of the clips in those rows, evenly spaced."""
+    return clips.take(pa.array(evenly_spaced(rows, count), pa.int64()))
 
 
 def _side_of(clips: pa.Table, name: str) -> Side:

@@ -15,6 +15,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.media.drawing import flow_colours, objects_overlay
 from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer
+from flobject_scale.stages.work import evenly_spaced
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Shard, source_id_of, time_of
@@ -188,9 +189,3 @@ def varied_frames(frames: list[SampledFrame], count: int) -> list[SampledFrame]:
     count_a_source = math.ceil(count / max(len(by_source), 1))
     chosen = [frame for source in sorted(by_source) for frame in evenly_spaced(by_source[source], count_a_source)]
     return evenly_spaced(chosen, count)
-
-
-def evenly_spaced(items: list, count: int) -> list:
-    """Return up to `count` of the items: the middle one of each of that many equal parts."""
-    count = min(count, len(items))
-    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]

@@ -10,7 +10,7 @@ import numpy as np
 from flobject_scale.errors import NotFoundError
 from flobject_scale.objects.groups import Group, list_groups
 from flobject_scale.objects.stored import object_by_id
-from flobject_scale.report.gallery import evenly_spaced
+from flobject_scale.stages.work import evenly_spaced
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File
 from flobject_scale.store.object_tables import MEMBER_TABLES, member_files

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
@@ -17,6 +18,21 @@ from flobject_scale.store.entries import frame_id
 
 MAX_WINDOWS = 10_000_000
 SLACK = 0.002  # seconds that a window may lack, since containers round their frames' times
+
+
+class ShotsBySource:
+    """Some rows of the shots table, for finding the one that a moment lies in."""
+
+    def __init__(self, shots: pa.Table) -> None:
+        self._shots = defaultdict[str, list[Row]](list)
+        for shot in shots.sort_by("start").to_pylist():
+            self._shots[shot["source_id"]].append(shot)
+
+    def last_begun(self, source_id: str, time: float) -> Row | None:
+        """Return the last of a source's shots that starts by that time. It may have ended since."""
+        shots = self._shots[source_id]
+        number = bisect_right(shots, time, key=itemgetter("start")) - 1
+        return shots[number] if number >= 0 else None
 
 
 def excerpt_of(shot: Row, start: float, end: float) -> Row:

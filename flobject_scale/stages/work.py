@@ -1,7 +1,7 @@
 """What every stage of a batch run works with."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -110,6 +110,12 @@ def timed(
         return wrapper
 
     return decorate
+
+
+def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
+    """Return up to `count` of the items: the middle one of each of that many equal parts."""
+    count = min(count, len(items))
+    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
 
 
 def runs_of(

@@ -37,7 +37,7 @@ from flobject_scale.media.video.clips.deinterlacing import deinterlaced
 from flobject_scale.media.video.clips.edges import without_dark_edges
 from flobject_scale.media.video.clips.encoding import encoded_packets
 from flobject_scale.media.video.clips.muxing import nominal_rate, write_mp4
-from flobject_scale.media.video.clips.runs import runs_of
+from flobject_scale.media.video.clips.runs import decoding_runs
 from flobject_scale.media.video.clips.shaping import Shaper
 from flobject_scale.media.video.clips.timing import Demand, SharedFrames, Shown, exact_rate, scheduled
 from flobject_scale.media.video.timeline import PieceReader
@@ -68,7 +68,7 @@ def write_clips(
             copies = zip(clips, threads.map(cutter.copy, clips), strict=True)
             outcomes = {clip.path: facts for clip, facts in copies if facts}
         left = sorted(clip for clip in clips if clip.path not in outcomes)
-        runs = runs_of(open_file, pieces[0], left, settings)
+        runs = decoding_runs(open_file, pieces[0], left, settings)
         runs.sort(key=lambda run: run[0].start - run[-1].end)  # the longest first, so that the threads end together
         for written in threads.map(cutter.encode, runs):
             outcomes |= written

@@ -18,7 +18,7 @@ _LONGEST_GAP_SECONDS = 3  # that is decoded between two clips, if the file does 
 _NEAR_SECONDS = 0.25  # decoding so much twice costs no more than a new pass does anyway
 
 
-def runs_of(
+def decoding_runs(
     open_file: Callable[[], IO[bytes]], piece: Piece, clips: Sequence[Clip], settings: Clips
 ) -> list[list[Clip]]:
     """Divide clips, which are in order of their starts, wherever a new pass would decode less or hold less."""
